@@ -1,0 +1,37 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# A GPU gets the torch that the kernels were measured with; other machines cover a newer one.
+# Triton is named because a CPU build of torch brings none, and the kernel tests need it.
+ifeq ($(shell command -v nvidia-smi),)
+TORCH ?= torch==2.13.0
+TRITON ?= triton==3.7.1
+else
+TORCH ?= torch==2.11.0
+TRITON ?= triton==3.6.0
+endif
+
+.PHONY: serve test lint
+
+serve: $(VENV)/.serve
+	$(BIN)/fp8-server serve --model-id $(MODEL) --quantize fp8 $(ARGS)
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.serve: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.serve
+	$(BIN)/pip install --quiet '$(TORCH)' '$(TRITON); sys_platform == "linux"' --editable '.[test,plot]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Checkpoint files: the hub, safetensors, FP8 dialects and the load plan."""

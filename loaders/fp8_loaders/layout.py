@@ -1,0 +1,24 @@
+"""What a model asks of a checkpoint. Names are the checkpoint's module or tensor names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class LinearSlot:
+    """One linear module, whose weight is [out_features, in_features]."""
+
+    module: str
+    out_features: int
+    in_features: int
+    bias: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ModelLayout:
+    # Modules in one group read the same input, and their outputs are wanted side by side, in this order.
+    linears: Mapping[str, tuple[LinearSlot, ...]]
+    # Everything else, such as embeddings and norms: tensor name -> shape.
+    tensors: Mapping[str, tuple[int, ...]]
+    # Attention modules, which may have KV scales: module name -> KV heads.
+    attentions: Mapping[str, int] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Scheduling, running and sampling: token ids in, token ids out."""

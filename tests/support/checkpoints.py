@@ -1,0 +1,23 @@
+"""The small checkpoints in tests/checkpoints, and the limits that their logits are held to."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+CHECKPOINTS = Path(__file__).parent.parent / "checkpoints"
+NAMES = sorted(config.parent.name for config in CHECKPOINTS.glob("*/config.json"))
+
+# Relative L2 errors that separate right loads from wrong ones; tests/checkpoints/README.md derives them.
+WEIGHT_ONLY_LIMIT = {torch.float32: 0.001, torch.bfloat16: 0.006}
+FULL_LIMIT = {torch.float32: 0.008, torch.bfloat16: 0.02}
+
+
+def expected(name):
+    return load_file(CHECKPOINTS / name / "expected.safetensors")
+
+
+def relative_error(actual, wanted):
+    actual, wanted = actual.detach().cpu().double(), wanted.detach().cpu().double()
+    assert actual.shape == wanted.shape
+    return ((actual - wanted).norm() / wanted.norm()).item()
