@@ -1,0 +1,171 @@
+"""Attention for one new token per sequence, straight from the pages, with long contexts split among programs."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8.batch import AttentionBatch
+from fp8.kernels.codes import widen
+from fp8.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
+from fp8.kernels.operands import Output, Target, store_row
+from fp8.kernels.pages import Pages, load_rows, padded_head_size, page_rows, pages_of
+from fp8.kv_cache import KvCache
+
+WARPS = 1
+STAGES = 3
+MERGED_AT_ONCE = 4
+
+
+def attend_single_tokens(
+    queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, output: Output
+) -> None:
+    """Fill the first `batch.decode_rows` rows of `output`."""
+    _, heads, size = queries.shape
+    count, group, block = batch.parts.shape[0], heads // cache.kv_heads, padded_head_size(cache)
+    means = torch.empty((count, heads, block), dtype=torch.float32, device=queries.device)
+    log_weights = torch.empty((count, heads), dtype=torch.float32, device=queries.device)
+    options = launch_options(queries.device)
+    _attend_part_kernel[(count * cache.kv_heads,)](
+        queries,
+        pages_of(cache),
+        batch.parts,
+        batch.pages,
+        means,
+        log_weights,
+        math.log2(math.e) / math.sqrt(size),
+        window or 0,
+        group,
+        max(power_of_two_above(group), 16),
+        num_warps=WARPS * max(block // 128, 1),
+        num_stages=STAGES,
+        **options,
+    )
+    # Only a scale for the whole row ties the heads together.
+    heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
+    _merge_kernel[(batch.decode_rows, -(-heads // heads_at_once))](
+        means,
+        log_weights,
+        batch.part_starts,
+        output.target,
+        heads,
+        heads_at_once,
+        size,
+        block,
+        MERGED_AT_ONCE,
+        num_warps=warps_for(heads_at_once * block, 8),
+        **options,
+    )
+
+
+@triton.jit
+def _attend_part_kernel(
+    queries: tl.tensor,
+    pages: Pages,
+    parts: tl.tensor,
+    page_table: tl.tensor,
+    means: tl.tensor,
+    log_weights: tl.tensor,
+    score_scale: tl.tensor,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """For the queries of one KV head: the weighted mean of a part's values, and log2 of its total weight."""
+    await_inputs(EARLY)
+    part, head = tl.program_id(0) // pages.HEADS, tl.program_id(0) % pages.HEADS
+    entry = parts + 5 * part
+    row, index, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    length, page_table = tl.load(entry + 3), page_table + tl.load(entry + 4)
+    if row < 0:
+        return
+    first = tl.maximum(length - WINDOW, 0) if WINDOW > 0 else 0
+    first_page = first // pages.TOKENS
+    page_count = tl.cdiv(length, pages.TOKENS) - first_page
+
+    members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, pages.BLOCK)
+    heads = head * GROUP + members
+    mask = (members < GROUP)[:, None] & (dims < pages.SIZE)[None, :]
+    query_rows = row.to(tl.int64) * pages.HEADS * GROUP + heads
+    query = tl.load(queries + query_rows[:, None] * pages.SIZE + dims[None, :], mask, 0.0)
+    factor = tl.full((GROUP_BLOCK,), 1.0, tl.float32) * score_scale
+    if pages.SCALES != "none":
+        # Codes widen fastest to float16. Dividing by a power of two brings a query into its range, exactly.
+        magnitude = tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 1), 1e-30)
+        unit = (magnitude.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        query = (query.to(tl.float32) * (256.0 / unit)[:, None]).to(tl.float16)
+        factor *= unit * (1.0 / 256.0)
+    if pages.SCALES == "head":
+        factor *= tl.load(pages.key_scales + head)
+
+    peak = tl.full((GROUP_BLOCK,), -1e30, tl.float32)
+    totals = tl.zeros((GROUP_BLOCK, pages.TOKENS), tl.float32)
+    sums = tl.zeros((GROUP_BLOCK, pages.BLOCK), tl.float32)
+    for page in range(first_page + page_count * index // count, first_page + page_count * (index + 1) // count):
+        rows = page_rows(pages, tl.load(page_table + page), head)
+        positions = page * pages.TOKENS + tl.arange(0, pages.TOKENS)
+        held = (positions < length) & (positions >= first) if WINDOW > 0 else positions < length
+        keys = widen(load_rows(pages, pages.keys, rows, held), "e4m3fn", query.dtype)
+        scores = tl.dot(query, keys.T) * factor[:, None]
+        if pages.SCALES == "token":
+            # A value's scale joins its weight through the exponent. As a factor it would underflow float16.
+            value_scales = tl.load(pages.value_scales + rows, held, 1.0)
+            scores = scores * tl.load(pages.key_scales + rows, held, 0.0)[None, :] + tl.log2(value_scales)[None, :]
+        scores = tl.where(held[None, :], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)[:, None]
+        totals = totals * decay + (weights * (1.0 / value_scales)[None, :] if pages.SCALES == "token" else weights)
+        values = widen(load_rows(pages, pages.values, rows, held), "e4m3fn", query.dtype)
+        sums = tl.dot(weights.to(query.dtype), values, sums * decay)
+        peak = new_peak
+
+    # A window can leave a part with no tokens, and so with no weight.
+    total = tl.sum(totals, 1)
+    mean = sums * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
+    if pages.SCALES == "head":
+        mean *= tl.load(pages.value_scales + head)
+    out_rows = part.to(tl.int64) * pages.HEADS * GROUP + heads
+    tl.store(means + out_rows[:, None] * pages.BLOCK + dims[None, :], mean, (members < GROUP)[:, None])
+    tl.store(log_weights + out_rows, peak + tl.log2(total), members < GROUP)
+
+
+@triton.jit
+def _merge_kernel(
+    means: tl.tensor,
+    log_weights: tl.tensor,
+    part_starts: tl.tensor,
+    target: Target,
+    HEADS: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    row = tl.program_id(0)
+    first_column = tl.program_id(1) * HEADS_BLOCK * BLOCK
+    columns = first_column + tl.arange(0, HEADS_BLOCK * BLOCK)
+    heads = columns // BLOCK
+    end = tl.load(part_starts + row + 1)
+    peak = tl.full(columns.shape, -1e30, tl.float32)
+    total, sums = tl.zeros_like(peak), tl.zeros_like(peak)
+    for start in range(tl.load(part_starts + row), end, AT_ONCE):
+        for offset in tl.static_range(AT_ONCE):  # Unrolled, so that several parts' loads are in flight together.
+            part = start + offset
+            mask = (heads < HEADS) & (part < end)
+            log_weight = tl.load(log_weights + part * HEADS + heads, mask, float("-inf"))
+            mean = tl.load(means + part * HEADS * BLOCK + columns, mask, 0.0)
+            new_peak = tl.maximum(peak, log_weight)
+            weight, decay = tl.exp2(log_weight - new_peak), tl.exp2(peak - new_peak)
+            sums, total, peak = sums * decay + mean * weight, total * decay + weight, new_peak
+    merged = sums / tl.where(total == 0, 1.0, total)
+    if SIZE == BLOCK:
+        store_row(target, merged, first_column)
+    else:
+        tl.static_assert(target.MODE == "plain")
+        places = target.data + row.to(tl.int64) * target.COLS + heads * SIZE + columns % BLOCK
+        tl.store(places, merged.to(target.data.dtype.element_ty), (heads < HEADS) & (columns % BLOCK < SIZE))

@@ -1,0 +1,209 @@
+"""The Triton product. It computes W x^T, with the weight as the tall operand, so that few rows waste little."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8.backends.base import ProductSpec
+from fp8.hardware import Hardware, hardware_of
+from fp8.kernels.codes import as_argument, format_name, widen
+from fp8.kernels.launch import await_inputs, launch_options, power_of_two_above
+from fp8.product import Product
+from fp8.rounding import Activations
+from fp8.scaled_tensor import Granularity, ScaledTensor
+
+# How much of the weight is asked into the L2 cache while the kernels before this one still run.
+PREFETCH_BYTES = 16 << 20
+
+
+class Tiling(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int
+    splits: int  # K is cut into this many parts, which the result's reader adds.
+    warps: int
+    stages: int
+
+
+def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
+    """Settings for a tile of `tile_rows`; 128 stands for all larger batches. Measured with benchmarks/gemm.py."""
+    if tile_rows == 128:
+        outputs, depth, splits, warps, stages = 128, 128, 1, 8, 3
+    else:
+        outputs, depth, warps, stages = 64, 256, 4, 4
+        # Reading at full speed takes about two programs on every processor.
+        spare = 2 * hardware.processors // -(-spec.out_features // outputs)
+        splits = min(power_of_two_above(spare + 1) // 2, 4, spec.in_features // 512) or 1
+    input_bytes = 1 if spec.activations else spec.dtype.itemsize
+    widened_bytes = 0 if spec.activations and spec.weight_dtype in hardware.native_formats else 2 * max(input_bytes, 2)
+    while depth * (stages * (outputs + tile_rows * input_bytes) + outputs * widened_bytes) > hardware.shared_memory:
+        depth //= 2
+    return Tiling(tile_rows, outputs, depth, splits, warps, stages)
+
+
+class Matmul:
+    """Products with one weight. Launch settings are worked out once for each tile height."""
+
+    def __init__(self, spec: ProductSpec, weight: ScaledTensor, bias: Tensor | None) -> None:
+        self._spec = spec
+        self._weight = (as_argument(weight.data), weight.scale.contiguous(), bias)
+        self._settings: dict[int, dict[str, Any]] = {}
+
+    def __call__(self, x: Activations) -> Product:
+        data, scale = (as_argument(x.data), x.scale) if isinstance(x, ScaledTensor) else (x, None)
+        if scale is not None and scale.stride(0) != 1:
+            scale = scale.T.contiguous().T
+        rows, outputs = data.shape[0], self._spec.out_features
+        tile_rows = min(max(power_of_two_above(rows), 16), 128)
+        if tile_rows not in self._settings:
+            self._settings[tile_rows] = self._settings_for(tile_rows, data.device)
+        settings = self._settings[tile_rows]
+        splits = settings["SPLITS"]
+        dtype = torch.float32 if splits > 1 else self._spec.dtype
+        parts = torch.empty((splits, rows, outputs), dtype=dtype, device=data.device)
+        grid = (-(-rows // tile_rows), -(-outputs // settings["TILE_N"]), splits)
+        _matmul_kernel[grid](data.contiguous(), scale, *self._weight, parts, rows, **settings)
+        return Product(parts)
+
+    def _settings_for(self, tile_rows: int, device: torch.device) -> dict[str, Any]:
+        spec, hardware = self._spec, hardware_of(device)
+        tiling = tiling_for(tile_rows, spec, hardware)
+        x_rows, x_cols = _block_of(spec.activations, spec.in_features)
+        w_rows, w_cols = _block_of(spec.weight_granularity, spec.in_features)
+        # A step along K must not cross the edge of a scale's block.
+        shared = math.gcd(x_cols, w_cols)
+        step = next(size for size in range(tiling.depth, 0, -1) if shared % size == 0)
+        share = -(-spec.in_features // (step * tiling.splits)) * step
+        prefetch = min(share, PREFETCH_BYTES // (spec.out_features * tiling.splits)) // 128 * 128
+        whole = share * tiling.splits == spec.in_features and share % 16 == 0 and self._weight[0].data_ptr() % 16 == 0
+        return {
+            "N": spec.out_features,
+            "K": spec.in_features,
+            "X_FORMAT": format_name(spec.activation_dtype),
+            "W_FORMAT": format_name(spec.weight_dtype),
+            "X_BLOCK_ROWS": x_rows,
+            "X_BLOCK_COLS": x_cols,
+            "W_BLOCK_ROWS": w_rows,
+            "W_BLOCK_COLS": w_cols,
+            "TILE_M": tile_rows,
+            "TILE_N": tiling.outputs,
+            "TILE_K": max(power_of_two_above(step), 32),
+            "STEP": step,
+            "SHARE": share,
+            "SPLITS": tiling.splits,
+            "STAGES": tiling.stages,
+            "PREFETCH": prefetch if whole and hardware.dependent_launch and tile_rows < 128 else 0,
+            "num_warps": tiling.warps,
+            **launch_options(device),
+        }
+
+
+def _block_of(granularity: Granularity | None, in_features: int) -> tuple[int, int]:
+    """The rows and columns that share a scale, with 0 for all of them."""
+    if isinstance(granularity, tuple):
+        return granularity[0], granularity[1] if granularity[1] < in_features else 0
+    return int(granularity == "row"), 0
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul_kernel(
+    x: tl.tensor,
+    x_scale: tl.tensor,
+    w: tl.tensor,
+    w_scale: tl.tensor,
+    bias: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    X_FORMAT: tl.constexpr,
+    W_FORMAT: tl.constexpr,
+    X_BLOCK_ROWS: tl.constexpr,
+    X_BLOCK_COLS: tl.constexpr,
+    W_BLOCK_ROWS: tl.constexpr,
+    W_BLOCK_COLS: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    STEP: tl.constexpr,
+    SHARE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    m = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)
+    n = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
+    split = tl.program_id(2)
+    # Rows past the end repeat the last one, and are never stored.
+    safe_m = tl.minimum(m, rows - 1)
+    safe_n = n if N % TILE_N == 0 else tl.minimum(n, N - 1)
+    w_rows = w + safe_n.to(tl.int64) * K + split * SHARE
+    x_rows = x + safe_m.to(tl.int64) * K + split * SHARE
+    if PREFETCH > 0:
+        _prefetch(w_rows, PREFETCH)
+    await_inputs(EARLY)
+
+    # The weight's scales are stored by rows and the input's by columns.
+    if W_BLOCK_ROWS > 0:
+        w_scale += safe_n // W_BLOCK_ROWS * ((K + W_BLOCK_COLS - 1) // W_BLOCK_COLS if W_BLOCK_COLS > 0 else 1)
+    else:
+        w_scale += tl.zeros_like(n)
+    if x_scale is not None:
+        x_scale += safe_m // X_BLOCK_ROWS if X_BLOCK_ROWS > 0 else tl.zeros_like(m)
+
+    k = tl.arange(0, TILE_K)
+    sums = tl.zeros((TILE_N, TILE_M), tl.float32)
+    for done in tl.range(0, SHARE, STEP, num_stages=STAGES):
+        start = split * SHARE + done
+        if SHARE * SPLITS == K and STEP == TILE_K:
+            w_tile = tl.load(w_rows[:, None] + (done + k)[None, :], eviction_policy="evict_first")
+            x_tile = tl.load(x_rows[:, None] + (done + k)[None, :], (m < rows)[:, None], 0.0)
+        else:
+            inside = ((k < STEP) & (start + k < K))[None, :]
+            w_tile = tl.load(w_rows[:, None] + (done + k)[None, :], inside, 0.0)
+            x_tile = tl.load(x_rows[:, None] + (done + k)[None, :], inside, 0.0)
+            start = tl.minimum(start, K - 1)
+        if x_scale is None:
+            w_tile = widen(w_tile, W_FORMAT, x_tile.dtype)
+        elif w_tile.dtype.is_int() or x_tile.dtype.is_int():
+            w_tile, x_tile = widen(w_tile, W_FORMAT, tl.float16), widen(x_tile, X_FORMAT, tl.float16)
+        if W_BLOCK_COLS > 0 or X_BLOCK_COLS > 0:
+            partial = _dot(w_tile, x_tile, tl.zeros_like(sums))
+            if W_BLOCK_COLS > 0:
+                partial *= tl.load(w_scale + start // W_BLOCK_COLS)[:, None]
+            if X_BLOCK_COLS > 0:
+                partial *= tl.load(x_scale + start // X_BLOCK_COLS * tl.cdiv(rows, X_BLOCK_ROWS))[None, :]
+            sums += partial
+        else:
+            sums = _dot(w_tile, x_tile, sums)
+
+    if W_BLOCK_COLS == 0:
+        sums *= tl.load(w_scale)[:, None]
+    if x_scale is not None and X_BLOCK_COLS == 0:
+        sums *= tl.load(x_scale)[None, :]
+    if bias is not None:
+        sums += tl.load(bias + safe_n, split == 0, 0.0).to(tl.float32)[:, None]
+    places = parts + (split * rows + m).to(tl.int64)[None, :] * N + n[:, None]
+    tl.store(places, sums.to(parts.dtype.element_ty), (m < rows)[None, :] & (n < N)[:, None])
+
+
+@triton.jit
+def _dot(w_tile: tl.tensor, x_tile: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    if w_tile.dtype.is_fp8():
+        # Hopper's FP8 units keep sums in fewer bits than float32, so they are moved out every 128 products.
+        sums = tl.dot(w_tile, x_tile.T, sums, max_num_imprecise_acc=min(w_tile.shape[1], 128))
+    else:
+        sums = tl.dot(w_tile, x_tile.T, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _prefetch(starts: tl.tensor, BYTES: tl.constexpr) -> None:
+    sizes = tl.full(starts.shape, BYTES, tl.int32)
+    instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(instruction, "=r,l,r", [starts.to(tl.int64), sizes], tl.int32, is_pure=False, pack=1)

@@ -1,0 +1,30 @@
+"""The result of a matrix product, with its cheap last steps left to whichever operation reads it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Product:
+    """Stands for `parts.sum(0) * row_scale * column_scale + bias`. Finishing it apart would cost a pass over memory."""
+
+    parts: Tensor  # [parts, rows, cols], contiguous
+    row_scale: Tensor | None = None  # float32 [rows, 1]
+    column_scale: Tensor | None = None  # float32 [cols, 1]
+    bias: Tensor | None = None  # [cols]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.parts.shape[1:]
+
+    def finish(self, dtype: torch.dtype) -> Tensor:
+        values = self.parts[0] if len(self.parts) == 1 else self.parts.sum(0)
+        if self.row_scale is not None:
+            values = values * self.row_scale
+        if self.column_scale is not None:
+            values = values * self.column_scale.T
+        if self.bias is not None:
+            values = values + self.bias
+        return values.to(dtype)

@@ -1,0 +1,26 @@
+"""How a layer wants its input quantized, so that whichever operation makes that input can do it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8.quantize import quantize_unchecked
+from fp8.scaled_tensor import Granularity, ScaledTensor
+
+Activations = ScaledTensor | Tensor
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rounding:
+    granularity: Granularity
+    dtype: torch.dtype
+    limit: float  # The largest code to use.
+    scale: Tensor | None = None  # A stored [1, 1] scale. None computes scales from each input.
+    upper_bound: float | None = None
+    power_of_two: bool = False
+
+    def apply(self, x: Tensor) -> ScaledTensor:
+        return quantize_unchecked(
+            x, self.scale, self.upper_bound, self.granularity, self.power_of_two, self.dtype, self.limit
+        )
