@@ -22,3 +22,7 @@ class ModelLayout:
     tensors: Mapping[str, tuple[int, ...]]
     # Attention modules, which may have KV scales: module name -> KV heads.
     attentions: Mapping[str, int] = field(default_factory=dict)
+    # Tensors that the model shares with another: name of the copy -> name in `tensors`.
+    tied: Mapping[str, str] = field(default_factory=dict)
+    # Stored tensors that the model has no use for: regular expression, searched in the name -> reason.
+    unused: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,85 @@
+"""compressed-tensors, as llmcompressor writes it: groups of target layers, each with its own scheme."""
+
+import re
+
+from fp8.scaled_tensor import Granularity
+from fp8_loaders.dialects.description import EVERY_MODULE, USE_FP8, Dialect, Scheme, exactly, regex
+from fp8_loaders.errors import CheckpointError
+from fp8_loaders.settings import Settings
+
+NAME = "compressed-tensors"
+_FORMATS = ("float-quantized", "naive-quantized", "mixed-precision", "dense")
+
+
+def describe(config: Settings) -> Dialect:
+    if config.get("transform_config"):
+        raise config.refuse("transform_config", "Rotations are not supported. Use an export without transforms.")
+    if (sparsity := config.section("sparsity_config")).text("format", "dense") != "dense":
+        raise sparsity.refuse("format", "Sparse storage is not supported. Export with dense weights.")
+    if kv_cache := config.section("kv_cache_scheme"):
+        _require_fp8(kv_cache)
+    by_target: dict[str, Scheme] = {}
+    for group in config.section("config_groups").sections().values():
+        targets = group.texts("targets")
+        # A group without weights that targets attention only describes its q, k and v scales.
+        if not group.has("weights") and all(re.search("attention|attn", target.lower()) for target in targets):
+            _require_fp8(group.section("input_activations"))
+            continue
+        by_target |= dict.fromkeys(targets, _scheme(group))
+    _require_plain_storage(config)
+    # The library's order: names, then expressions, then classes.
+    order = sorted(by_target, key=lambda target: (target == "Linear", target.startswith("re:"), target))
+    schemes = tuple((_pattern(target), by_target[target]) for target in order)
+    return Dialect(NAME, schemes, config.texts("ignore"), bool(kv_cache) and not kv_cache.get("dynamic"))
+
+
+def _pattern(target: str) -> re.Pattern[str]:
+    if target == "Linear":
+        return EVERY_MODULE
+    return regex(target) if target.startswith("re:") else exactly(target)
+
+
+def _scheme(group: Settings) -> Scheme:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    if not weights:
+        raise group.refuse("weights", f"Quantizing activations alone is not supported. {USE_FP8}")
+    _require_fp8(weights)
+    _require_plain_storage(group)
+    if group.get("output_activations"):
+        raise group.refuse("output_activations", "Quantized outputs are not supported. Export without them.")
+    if not inputs:
+        return Scheme(_granularity(weights), None)
+    _require_fp8(inputs)
+    activations, static = _granularity(inputs), not inputs.flag("dynamic")
+    if static and activations != "tensor":
+        raise inputs.refuse("strategy", "Static input scales must be per tensor. Export with dynamic activations.")
+    return Scheme(_granularity(weights), activations, static)
+
+
+def _granularity(arguments: Settings) -> Granularity:
+    implied = "channel" if arguments.get("group_size") == -1 else "group" if arguments.has("group_size") else "tensor"
+    match arguments.text("strategy", implied).lower():
+        case "tensor":
+            return "tensor"
+        case "channel" | "token":
+            return "row"
+        case "group":
+            return 1, arguments.count("group_size")
+        case "block":
+            return arguments.block_shape("block_structure")
+    raise arguments.refuse("strategy", f"Only tensor, channel, token, group and block are supported. {USE_FP8}")
+
+
+def _require_fp8(arguments: Settings) -> None:
+    kind = f"{arguments.text('type', 'int').lower()}{arguments.count('num_bits', 8)}"
+    if kind == "float8" and re.search("uint8|e8m0", str(arguments.get("scale_dtype"))):
+        kind = "MXFP8"
+    if kind != "float8":
+        raise CheckpointError(f"{arguments.where.rstrip('.')} is {kind}, which is not supported. {USE_FP8}")
+    if not arguments.flag("symmetric", True):
+        raise arguments.refuse("symmetric", "Zero points are not supported. Export with a symmetric scheme.")
+
+
+def _require_plain_storage(settings: Settings) -> None:
+    if settings.text("format", "dense") not in _FORMATS:
+        raise settings.refuse("format", f"That storage format is not supported. {USE_FP8}")

@@ -1,0 +1,105 @@
+"""Carries out a load plan: allocates every tensor in its final form, then streams the files into them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp8 import ScaledTensor
+from fp8_loaders.errors import CheckpointError
+from fp8_loaders.fusion import ProductPlan
+from fp8_loaders.memory import format_bytes, free_bytes
+from fp8_loaders.plan import LoadPlan
+from fp8_loaders.reader import Transfer, read_into
+from fp8_loaders.weights import KvScales, LinearWeights, LoadedWeights
+
+_SCALE_ALIGNMENT = 64  # In floats. 256 bytes, as a tensor of its own would have.
+
+
+def load_weights(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWeights:
+    """FP8 codes keep their stored format, scales are float32, and everything else is cast to `dtype`."""
+    if plan.nbytes(dtype) > free_bytes(device):
+        raise _too_little_memory(plan, device, dtype, free_bytes(device))
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())  # Other threads have another current device.
+    stored = [*plan.tensors.values(), *(part.weight for product in plan.products() for part in product.parts)]
+    stored += [part.bias for product in plan.products() for part in product.parts if part.bias]
+    plan.checkpoint.files.fetch(sorted({tensor.file for tensor in stored}))
+    free = free_bytes(device)
+    try:
+        return _load(plan, device, dtype)
+    except torch.OutOfMemoryError:
+        pass  # Raised outside the handler, whose traceback would keep the tensors alive.
+    raise _too_little_memory(plan, device, dtype, free)
+
+
+def _load(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWeights:
+    quantized = [product for product in plan.products() if product.scheme]
+    static = [product for product in quantized if product.parts[0].input_scale is not None]
+    weight_scales = _upload([product.stacked_scale() for product in quantized], device)
+    input_scales = _upload([torch.tensor([p.parts[0].input_scale], dtype=torch.float32) for p in static], device)
+    weight_scale_of = dict(zip(quantized, weight_scales, strict=True))
+    input_scale_of = dict(zip(static, input_scales, strict=True))
+    keys = _upload([scales.key for scales in plan.kv_scales.values()], device)
+    values = _upload([scales.value for scales in plan.kv_scales.values()], device)
+
+    tensors = {name: torch.empty(stored.shape, dtype=dtype, device=device) for name, stored in plan.tensors.items()}
+    transfers = [Transfer(plan.tensors[name], tensor) for name, tensor in tensors.items()]
+    allocated = {}
+    for product in plan.products():
+        allocated[product] = _allocate(
+            product, weight_scale_of.get(product), input_scale_of.get(product), device, dtype
+        )
+        transfers += _transfers(product, allocated[product])
+    read_into(plan.checkpoint.folder, transfers, device)
+    linears = {name: tuple(allocated[product] for product in group) for name, group in plan.linears.items()}
+    return LoadedWeights(linears, tensors, dict(zip(plan.kv_scales, map(KvScales, keys, values), strict=True)))
+
+
+def _upload(scales: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Many small float32 tensors, in one copy to the device."""
+    starts = [0]
+    for scale in scales:
+        starts.append(starts[-1] + -(-scale.numel() // _SCALE_ALIGNMENT) * _SCALE_ALIGNMENT)
+    packed = torch.empty(starts.pop(), dtype=torch.float32, device="cpu")
+    for start, scale in zip(starts, scales, strict=True):
+        packed.numpy()[start : start + scale.numel()] = scale.numpy().ravel()
+    packed = packed.to(device)
+    return [packed[start : start + s.numel()].view(s.shape) for start, s in zip(starts, scales, strict=True)]
+
+
+def _allocate(
+    product: ProductPlan, scale: Tensor | None, input_scale: Tensor | None, device: torch.device, dtype: torch.dtype
+) -> LinearWeights:
+    bias = torch.empty(product.shape[0], dtype=dtype, device=device) if product.parts[0].bias else None
+    scheme = product.scheme
+    if scheme is None or scale is None:
+        return LinearWeights(torch.empty(product.shape, dtype=dtype, device=device), bias)
+    codes = torch.empty(product.shape, dtype=product.code_dtype, device=device)
+    weight = ScaledTensor(codes, scale, scheme.weights if isinstance(scheme.weights, tuple) else None)
+    return LinearWeights(
+        weight, bias, scheme.activations, input_scale, scheme.upper_bound, scheme.power_of_two, scheme.activation_dtype
+    )
+
+
+def _transfers(product: ProductPlan, linear: LinearWeights) -> list[Transfer]:
+    transfers, start = [], 0
+    for part in product.parts:
+        rows = slice(start, start := start + part.weight.shape[0])
+        if isinstance(linear.weight, ScaledTensor):
+            computed_scales = linear.weight.scale[rows] if part.weight_scale is None else None
+            transfers.append(Transfer(part.weight, linear.weight.data[rows], computed_scales))
+        else:
+            transfers.append(Transfer(part.weight, linear.weight[rows]))
+        if part.bias and linear.bias is not None:
+            transfers.append(Transfer(part.bias, linear.bias[rows]))
+    return transfers
+
+
+def _too_little_memory(plan: LoadPlan, device: torch.device, dtype: torch.dtype, free: int) -> CheckpointError:
+    quantized = any(product.scheme for product in plan.products())
+    return CheckpointError(
+        f"The weights of {plan.checkpoint.name} need {format_bytes(plan.nbytes(dtype))} and a little room to load, "
+        f"but {device} has {format_bytes(free)} of memory free. Free some, "
+        f"{'' if quantized else 'pass --quantize fp8, '}or choose a smaller model."
+    )

@@ -1,0 +1,83 @@
+"""`fp8-server inspect`: what a checkpoint holds and how it would run, from its headers and scales alone."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from fp8_loaders.errors import CheckpointError, printable
+from fp8_server.engine.options import EngineOptions
+
+
+def inspect(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="fp8 quantizes a 16-bit checkpoint while loading.")] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto, bfloat16, float16, or float32 on a CPU.")] = "auto",
+    backend: Annotated[str, typer.Option(help="auto, fbgemm, scaled-mm, triton or reference.")] = "auto",
+    weight_only: Annotated[bool, typer.Option("--weight-only", help="Leave activations unquantized.")] = False,
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto, fp8_e4m3fn or model.")] = "auto",
+) -> None:
+    """Show how a checkpoint would be served, without reading its weights. Exits with 1 if it has problems."""
+    from fp8_server.model.summary import SUMMARY_VERSION, render
+
+    options = EngineOptions(
+        model,
+        revision=revision,
+        quantize=quantize,
+        device=device,
+        dtype=dtype,
+        backend=backend,
+        weight_only=weight_only,
+        kv_cache_dtype=kv_cache_dtype,
+    )
+    try:
+        report = _summary(options) | {"problems": []}
+    except ValueError as error:
+        problems = list(error.problems) if isinstance(error, CheckpointError) else [printable(str(error))]
+        report = {"version": SUMMARY_VERSION, "model": model, "problems": problems}
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+    elif report["problems"]:
+        typer.echo("\n- ".join([f"{printable(model)} cannot be served:", *report["problems"]]))
+    else:
+        typer.echo(render(report))
+    if report["problems"]:
+        raise typer.Exit(1)
+
+
+def _summary(options: EngineOptions) -> dict[str, Any]:
+    from fp8_loaders.checkpoint import open_checkpoint
+    from fp8_loaders.errors import Problems
+    from fp8_loaders.memory import format_bytes, free_bytes
+    from fp8_loaders.plan import plan_load, read_contents
+    from fp8_server.model.config import read_config
+    from fp8_server.model.layout import decoder_layout
+    from fp8_server.model.placement import resolve_device, resolve_dtype
+    from fp8_server.model.summary import summarize
+
+    device = resolve_device(options.device)
+    checkpoint = open_checkpoint(options.model_id, revision=options.revision, headers_only=True)
+    problems = Problems()
+    with problems.gather():
+        config = read_config(checkpoint.config)
+    if problems.found:
+        # Without a layout there is no plan, but the files and the dialect can still be checked.
+        with problems.gather():
+            read_contents(checkpoint)
+        problems.raise_any()
+    summary = summarize(
+        plan_load(checkpoint, decoder_layout(config), quantize=options.quantize),
+        config,
+        device=device,
+        dtype=resolve_dtype(options.dtype, config, device),
+        backend=options.backend,
+        weight_only=options.weight_only,
+        kv_cache_dtype=options.kv_cache_dtype,
+    )
+    # Only a warning: a model is often inspected on another machine than the one that will serve it.
+    if summary["weight_bytes"] > (free := free_bytes(device)):
+        summary["warnings"].append(f"The weights do not fit here: {device} has {format_bytes(free)} of memory free.")
+    return summary

@@ -1,0 +1,195 @@
+"""What a load plan holds and how it will run: one report for `inspect`, the start-up log and /info."""
+
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fp8.backends.base import ProductSpec
+from fp8.dispatch import choose_backend, require_backend_name
+from fp8.scaled_tensor import Granularity
+from fp8_loaders.dialects.description import Scheme
+from fp8_loaders.errors import printable
+from fp8_loaders.fusion import ProductPlan
+from fp8_loaders.linear_plan import LinearPlan, describe_granularity
+from fp8_loaders.memory import format_bytes
+from fp8_loaders.plan import LoadPlan, some_of
+from fp8_server.model.config import DecoderConfig
+
+SUMMARY_VERSION = 1
+_FP8_CACHE = "fp8_e4m3fn"
+_COMPUTED_KV_SCALES = "computed per token and head"
+_LABEL_WIDTH, _LINE_WIDTH = 13, 110
+
+
+def uses_fp8_cache(plan: LoadPlan, kv_cache_dtype: str) -> bool:
+    if kv_cache_dtype not in ("auto", _FP8_CACHE, "model"):
+        raise ValueError(f"The KV cache dtype is {kv_cache_dtype!r}. Use auto, {_FP8_CACHE} or model.")
+    return kv_cache_dtype == _FP8_CACHE or (kv_cache_dtype == "auto" and bool(plan.kv_scales))
+
+
+def summarize(
+    plan: LoadPlan,
+    config: DecoderConfig,
+    *,
+    device: torch.device,
+    dtype: torch.dtype,
+    backend: str = "auto",
+    weight_only: bool = False,
+    kv_cache_dtype: str = "auto",
+) -> dict[str, Any]:
+    """JSON data. docs/checkpoints.md describes the fields."""
+    require_backend_name(backend)
+    by_treatment: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    unquantized = []
+    for product in plan.products():
+        if product.scheme is None:
+            unquantized += [part.module for part in product.parts]
+            continue
+        spec = _spec(product, product.scheme, dtype, weight_only)
+        choice = choose_backend(spec, device, backend)
+        for part in product.parts:
+            assert part.scheme is not None
+            activations = _activations(part, part.scheme, spec.activation_dtype, choice.spec.activations)
+            by_treatment[_weights(part, part.scheme, product), activations, choice.describe()].append(part.module)
+
+    kv_cache = _kv_cache(plan, config, dtype, uses_fp8_cache(plan, kv_cache_dtype))
+    warnings = list(plan.warnings)
+    if bare := [str(layer["layer"]) for layer in kv_cache["layers"] if layer["scales"] == _COMPUTED_KV_SCALES]:
+        layers = "any layer" if len(bare) == config.layers else f"layer {some_of(bare)}"
+        warnings.append(f"The checkpoint has no KV scales for {layers}, so each token and head gets its own.")
+    return {
+        "version": SUMMARY_VERSION,
+        "model": plan.checkpoint.name,
+        "sha": plan.checkpoint.sha,
+        "family": plan.checkpoint.config["model_type"],
+        "dialect": plan.dialect,
+        "device": str(device),
+        "dtype": _name(dtype),
+        "fp8_layers": [
+            {"weights": weights, "activations": activations, "backend": choice, "modules": modules}
+            for (weights, activations, choice), modules in by_treatment.items()
+        ],
+        "unquantized_layers": unquantized,
+        "unfused": [name for name, products in plan.linears.items() if len(products) > 1],
+        "kv_cache": kv_cache,
+        "skipped": dict(plan.skipped),
+        "weight_bytes": plan.nbytes(dtype),
+        "warnings": warnings,
+    }
+
+
+def _spec(product: ProductPlan, scheme: Scheme, dtype: torch.dtype, weight_only: bool) -> ProductSpec:
+    rows, cols = product.shape
+    activations = None if weight_only else scheme.activations
+    activation_dtype = scheme.activation_dtype or product.code_dtype
+    return ProductSpec(rows, cols, product.code_dtype, product.granularity, activations, activation_dtype, dtype)
+
+
+def _weights(part: LinearPlan, scheme: Scheme, product: ProductPlan) -> str:
+    assert scheme.weights is not None
+    source = f"from {_last_word(part.weight_scale_name)}" if part.weight_scale_name else "computed while loading"
+    return f"{_name(product.code_dtype)}, scales {describe_granularity(scheme.weights)} {source}"
+
+
+def _activations(part: LinearPlan, stored: Scheme, dtype: torch.dtype, served: Granularity | None) -> str:
+    if served is None:
+        return "not quantized" + (f"; {_last_word(part.input_scale_name)} is unused" if part.input_scale_name else "")
+    if part.input_scale_name:
+        return f"{_name(dtype)}, static scale from {_last_word(part.input_scale_name)}"
+    details = [_name(dtype), "scales computed per token" + (f" and {served[1]} features" if served != "row" else "")]
+    if stored.activations != served:
+        details.append("not across tokens as exported, so that requests cannot affect each other")
+    if stored.upper_bound:
+        details.append(f"largest value capped at {stored.upper_bound:g}")
+    if stored.power_of_two:
+        details.append("rounded up to powers of two")
+    return ", ".join(details)
+
+
+def _kv_cache(plan: LoadPlan, config: DecoderConfig, dtype: torch.dtype, fp8: bool) -> dict[str, Any]:
+    layers, bytes_per_head = [], 0
+    for index in range(config.layers):
+        prefix = f"model.layers.{index}.self_attn"
+        stored = plan.kv_scales.get(prefix)
+        if not fp8:
+            scales = "stored but unused" if stored else "not needed"
+        elif stored:
+            names = " and ".join(name.removeprefix(f"{prefix}.") for name in stored.names)
+            scales = f"per {'head' if stored.per_head else 'tensor'} from {names}"
+        else:
+            scales = _COMPUTED_KV_SCALES
+        layers.append({"layer": index, "from_checkpoint": fp8 and stored is not None, "scales": scales})
+        bytes_per_head += config.head_size + (0 if stored else 4) if fp8 else config.head_size * dtype.itemsize
+    return {
+        "dtype": _FP8_CACHE if fp8 else _name(dtype),
+        "bytes_per_token": 2 * config.kv_heads * bytes_per_head,
+        "layers": layers,
+    }
+
+
+def render(summary: dict[str, Any]) -> str:
+    """The summary as a short plain-text table."""
+    revision = f" at {summary['sha'][:12]}" if summary["sha"] else ""
+    rows = [("Model", f"{summary['model']}{revision} ({summary['family']})"), ("Dialect", summary["dialect"])]
+    for group in summary["fp8_layers"]:
+        rows.append(("FP8 layers", f"{len(group['modules'])}: {_condensed(group['modules'])}"))
+        rows += [(f"  {key}", group[key]) for key in ("weights", "activations", "backend")]
+    others = ", ".join(filter(None, ["embeddings, norms", _condensed(summary["unquantized_layers"])]))
+    rows.append((f"In {summary['dtype']}", others))
+    if summary["unfused"]:
+        rows.append(("Unfused", f"{_condensed(summary['unfused'])} (their parts differ in format or input scale)"))
+    kv_cache = summary["kv_cache"]
+    for scales, layers in _grouped((layer["scales"], layer["layer"]) for layer in kv_cache["layers"]).items():
+        where = "" if len(layers) == len(kv_cache["layers"]) else f" in layers {_ranges(layers)}"
+        rows.append(("KV cache", f"{kv_cache['dtype']}, scales {scales}{where}"))
+    for reason, names in _grouped((reason, name) for name, reason in summary["skipped"].items()).items():
+        rows.append(("Skipped", f"{some_of(names)}: {reason}"))
+    weights, per_token = format_bytes(summary["weight_bytes"]), format_bytes(kv_cache["bytes_per_token"])
+    rows.append(("Memory", f"{weights} of weights on {summary['device']}, and {per_token} for each cached token"))
+    rows += [("Warning", warning) for warning in summary["warnings"]]
+    return "\n".join(_row(label, text) for label, text in rows)
+
+
+def _row(label: str, text: str) -> str:
+    return textwrap.fill(
+        printable(text),
+        _LINE_WIDTH,
+        initial_indent=f"{label:<{_LABEL_WIDTH}}  ",
+        subsequent_indent=" " * (_LABEL_WIDTH + 2),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _condensed(modules: list[str]) -> str:
+    """Module names without their repetition: `q_proj, k_proj in layers 0-31; lm_head`."""
+    matches = [(re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module), module) for module in modules]
+    layers_of = _grouped((_last_word(match[2]), int(match[1])) for match, _ in matches if match)
+    kinds_in = _grouped((_ranges(layers), kind) for kind, layers in layers_of.items())
+    parts = [f"{', '.join(kinds)} in layer{'' if span.isdigit() else 's'} {span}" for span, kinds in kinds_in.items()]
+    return "; ".join(parts + [module for match, module in matches if not match])
+
+
+def _ranges(numbers: list[int]) -> str:
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def _grouped(pairs: Iterable[tuple[str, Any]]) -> dict[str, list[Any]]:
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
+
+
+def _last_word(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.").removeprefix("float8_")
