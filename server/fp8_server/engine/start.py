@@ -1,0 +1,98 @@
+"""From options to a model that is loaded, has its cache, and is warmed up."""
+
+import logging
+import time
+
+import torch
+
+from fp8.batch import CONTEXT_MULTIPLE
+from fp8.kv_cache import PAGE_SIZE
+from fp8_loaders.checkpoint import open_checkpoint
+from fp8_loaders.load import load_weights
+from fp8_loaders.plan import plan_load
+from fp8_server.engine.memory import count_pages
+from fp8_server.engine.options import EngineInfo, EngineOptions
+from fp8_server.engine.pages import PagePool
+from fp8_server.engine.runner import Runner, running_on
+from fp8_server.engine.scheduler import Scheduler, StepLimits
+from fp8_server.engine.warm_up import warm_up
+from fp8_server.model.config import read_config
+from fp8_server.model.decoder import Decoder
+from fp8_server.model.layout import decoder_layout
+from fp8_server.model.placement import resolve_device, resolve_dtype
+from fp8_server.model.summary import render, summarize, uses_fp8_cache
+
+logger = logging.getLogger(__name__)
+
+# Room for many chunks' contexts in one step, even when the model's own context is short.
+LEAST_STEP_CONTEXT = 65536
+
+
+def start(options: EngineOptions) -> tuple[EngineInfo, Runner, Scheduler]:
+    _check_limits(options)
+    device = resolve_device(options.device)
+    checkpoint = open_checkpoint(options.model_id, revision=options.revision, cache_dir=options.hub_cache)
+    config = read_config(checkpoint.config)
+    dtype = resolve_dtype(options.dtype, config, device)
+    context = options.max_total_tokens or config.context_length
+    if context > config.context_length:
+        raise ValueError(
+            f"--max-total-tokens is {context}, but the model's context is {config.context_length} tokens. Lower it."
+        )
+    plan = plan_load(checkpoint, decoder_layout(config), quantize=options.quantize)
+    fp8_cache = uses_fp8_cache(plan, options.kv_cache_dtype)
+
+    with running_on(device):
+        summary = summarize(
+            plan,
+            config,
+            device=device,
+            dtype=dtype,
+            backend=options.backend,
+            weight_only=options.weight_only,
+            kv_cache_dtype=options.kv_cache_dtype,
+        )
+        for line in render(summary).splitlines():
+            logger.info("%s", line)
+        began = time.perf_counter()
+        decoder = Decoder(config, load_weights(plan, device, dtype), context, options.backend, options.weight_only)
+        loaded = time.perf_counter()
+        step_context = max(context, LEAST_STEP_CONTEXT) + CONTEXT_MULTIPLE
+        limits = StepLimits(options.max_batch_size, options.max_batch_prefill_tokens, step_context)
+        pages = count_pages(decoder, options, limits, context, fp8_cache)
+        context = min(context, options.max_batch_total_tokens or pages * PAGE_SIZE)
+        runner = Runner(decoder, decoder.allocate_caches(pages, fp8_cache), limits.sequences)
+        if device.type == "cuda":
+            warm_up(runner, limits, context)
+    logger.info(
+        "Loaded in %.1f s and warmed up in %.1f s. The KV cache holds %d tokens, and one request at most %d.",
+        loaded - began,
+        time.perf_counter() - loaded,
+        pages * PAGE_SIZE,
+        context,
+    )
+    info = EngineInfo(
+        folder=str(checkpoint.folder),
+        model_sha=checkpoint.sha,
+        pipeline_tag=checkpoint.pipeline_tag,
+        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        vocab_size=config.vocab_size,
+        eos_token_ids=checkpoint.eos_token_ids,
+        max_total_tokens=context,
+        max_batch_total_tokens=pages * PAGE_SIZE,
+        summary=summary,
+    )
+    return info, runner, Scheduler(PagePool(pages), limits, options.prefix_caching)
+
+
+def _check_limits(options: EngineOptions) -> None:
+    for flag, value, least in (
+        ("--max-total-tokens", options.max_total_tokens, 2),
+        ("--max-batch-total-tokens", options.max_batch_total_tokens, options.max_total_tokens or 2),
+        ("--max-batch-prefill-tokens", options.max_batch_prefill_tokens, 1),
+        ("--max-batch-size", options.max_batch_size, 1),
+    ):
+        if value is not None and value < least:
+            raise ValueError(f"{flag} is {value}. It must be at least {least}.")
+    if not 0 < options.cuda_memory_fraction <= 1:
+        raise ValueError(f"--cuda-memory-fraction is {options.cuda_memory_fraction}. It must be above 0 and at most 1.")
