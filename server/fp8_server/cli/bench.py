@@ -1,0 +1,73 @@
+"""`fp8-server bench`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from fp8_server.cli import workloads
+
+
+def _size(meaning: str, least: int = 1) -> Any:
+    return typer.Option(min=least, metavar="N", help=meaning)
+
+
+def bench(
+    names: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(workloads.PRESETS)}. By default, all.")
+    ] = None,
+    url: Annotated[str, typer.Option(metavar="ADDRESS", help="The server.")] = "http://127.0.0.1:3000",
+    clients: Annotated[int | None, _size("Requests in flight.")] = None,
+    requests: Annotated[int | None, _size("Requests in all.")] = None,
+    prompt_tokens: Annotated[int | None, _size("Random token ids per prompt.")] = None,
+    new_tokens: Annotated[int | None, _size("Tokens generated per request.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, metavar="T", help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(min=0, max=1, metavar="P", help="1 is off.")] = 1.0,
+    repeat_prompt: Annotated[
+        bool, typer.Option("--repeat-prompt", help="Send one prompt throughout, to time the prefix cache.")
+    ] = False,
+    model: Annotated[str | None, typer.Option(metavar="ID", help="By default, the first of /v1/models.")] = None,
+    vocab_size: Annotated[int | None, _size("Bounds the token ids. By default from /info, else 32000.", 2)] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="FP8_SERVER_BENCH_API_KEY", metavar="KEY", help="A bearer token.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Load any OpenAI-style server through /v1/completions, and report its speed."""
+    if not url.startswith(("http://", "https://")):
+        raise ValueError(f"--url must begin with http:// or https://, but is {url!r}.")
+    url = url.rstrip("/").removesuffix("/v1")
+    chosen = workloads.choose(
+        names or [], clients=clients, requests=requests, prompt_tokens=prompt_tokens, new_tokens=new_tokens
+    )
+
+    import uvloop
+
+    from fp8_server.cli import load  # Brings aiohttp, which `serve` should not wait for.
+
+    prompting = load.Prompting(model, vocab_size, temperature, top_p, repeat_prompt)
+    report = {"version": 1, "temperature": temperature, "top_p": top_p, "repeat_prompt": repeat_prompt}
+    results = uvloop.run(load.run(url, api_key, prompting, chosen))
+    if as_json:
+        print(json.dumps(report | results, indent=2))
+    else:
+        _print_table(results["workloads"])
+
+
+def _print_table(results: dict[str, dict[str, Any]]) -> None:
+    from rich import box, console, table
+
+    grid = table.Table("workload", box=box.SIMPLE_HEAD, pad_edge=False)
+    for title in ("clients", "in + out", "tokens/s", "first token, ms\nmedian / p99", "per token, ms\nmedian / p99"):
+        grid.add_column(title, justify="right")
+    for name, result in results.items():
+        first, later = result["ms_to_first_token"], result["ms_per_token"]
+        grid.add_row(
+            name,
+            str(result["clients"]),
+            f"{result['prompt_tokens']} + {result['new_tokens']}",
+            f"{result['output_tokens_per_second']:.0f}",
+            f"{first['median']:.1f} / {first['p99']:.1f}",
+            f"{later['median']:.2f} / {later['p99']:.2f}" if later else "-",
+        )
+    console.Console().print(grid)
