@@ -11,7 +11,7 @@ from fp8_loaders.errors import CheckpointError
 class Folder:
     def __init__(self, path: Path, cure: str = "Copy or download it again.") -> None:
         self.path = path
-        self._cure = cure
+        self.cure = cure  # For a missing file.
 
     def names(self) -> set[str]:
         try:
@@ -28,13 +28,13 @@ class Folder:
         try:
             # Opening a pipe would block for ever.
             if not stat.S_ISREG(path.stat().st_mode):
-                raise CheckpointError(f"{path} is not a regular file. {self._cure}")
+                raise CheckpointError(f"{path} is not a regular file. {self.cure}")
             with path.open("rb") as file:
                 file.seek(offset)
                 return file.read(length), os.fstat(file.fileno()).st_size
         except FileNotFoundError:
             cause = "is a link to a file that is gone" if path.is_symlink() else "is missing"
-            raise CheckpointError(f"{path} {cause}. {self._cure}") from None
+            raise CheckpointError(f"{path} {cause}. {self.cure}") from None
         except OSError as error:
             raise CheckpointError(f"{path} cannot be read: {error.strerror}. Check its rights.") from None
 

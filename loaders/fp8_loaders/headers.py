@@ -61,7 +61,7 @@ def _weight_files(folder: Folder) -> list[str]:
     if shards:
         return shards
     if any(re.fullmatch(r"model-.*\.safetensors", name) for name in names):
-        raise CheckpointError(f"{folder.describe(INDEX)} is missing, though there are shards. {_AGAIN}")
+        raise CheckpointError(f"{folder.describe(INDEX)} is missing, though there are shards. {folder.cure}")
     if "consolidated.safetensors" in names:
         raise CheckpointError(
             f"{folder.describe('consolidated.safetensors')} is in Mistral's native layout, which is not supported. "
@@ -72,9 +72,7 @@ def _weight_files(folder: Folder) -> list[str]:
             f"{folder.describe(pickles[0])} is a pickle, which can run code when loaded, and there are no safetensors "
             "weights. If you trust it, load it with transformers and call save_pretrained."
         )
-    raise CheckpointError(
-        f"{folder.describe(SINGLE_FILE)} is missing, and so is {INDEX}. Download the model's safetensors weights."
-    )
+    raise CheckpointError(f"{folder.describe(SINGLE_FILE)} is missing, and so is {INDEX}. {folder.cure}")
 
 
 def _indexed_files(folder: Folder) -> list[str]:

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,7 +16,6 @@ logger = logging.getLogger(__name__)
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _TIMEOUT_SECONDS = 10
-_PARALLEL_DOWNLOADS = 4
 
 
 def open_hub(
@@ -43,7 +41,8 @@ def open_hub(
         cached = try_to_load_from_cache(repo, "config.json", cache_dir=cache_dir, revision=revision)
         if not isinstance(cached, str):
             raise
-        logger.warning("Using the cached copy of %s, as the hub gave none (%s).", repo, type(error.__cause__).__name__)
+        if not isinstance(cause := error.__cause__ or error, errors.OfflineModeIsEnabled):
+            logger.warning("Using the cached copy of %s, as asking the hub failed (%s).", repo, type(cause).__name__)
         return Folder(Path(cached).parent, "Start once with access to the hub to download it."), None
     return HubFolder(Path(config).parent, api, repo, names, cache_dir, headers_only), info.pipeline_tag
 
@@ -79,11 +78,11 @@ class HubFolder(Folder):
         return super().read(name, offset, length)
 
     def fetch(self, names: Iterable[str]) -> None:
-        def download(name: str) -> None:
-            self._api.hf_hub_download(self._repo, name, revision=self.path.name, cache_dir=self._cache_dir)
-
-        with _explained(self._repo, self.path.name), ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            list(pool.map(download, [name for name in names if not (self.path / name).exists()]))
+        # One after another: the hub's client already splits a large file, and Ctrl-C reaches only this thread.
+        for name in names:
+            if not (self.path / name).exists():
+                with _explained(self._repo, self.path.name):
+                    self._api.hf_hub_download(self._repo, name, revision=self.path.name, cache_dir=self._cache_dir)
 
     def _read_range(self, name: str, offset: int, length: int) -> tuple[bytes, int] | None:
         url = hf_hub_url(self._repo, name, revision=self.path.name, endpoint=self._api.endpoint)

@@ -8,12 +8,16 @@ _ALGORITHMS = {
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("row", "row"),
     "FP8_PB_WO": Scheme((128, 128), None),
 }
+_KV_KEYS = ("kv_cache_quant_algo", "kv_cache_scheme")
 
 
 def describe(config: Settings) -> Dialect:
     config = config.section("quantization") or config
-    if config.text("kv_cache_quant_algo", "FP8").upper() != "FP8":
-        raise config.refuse("kv_cache_quant_algo", "Only FP8 KV scales are supported. Export with those, or none.")
+    for key in _KV_KEYS:
+        match config.get(key):
+            case None | "FP8" | "fp8" | {"type": "float", "num_bits": 8}:
+                continue
+        raise config.refuse(key, "Only FP8 KV scales are supported. Export with those, or none.")
     if config.get("quant_algo") == "MIXED_PRECISION":
         layers = config.section("quantized_layers").sections()
         schemes = tuple((exactly(module), _scheme(layer)) for module, layer in layers.items())
@@ -23,7 +27,7 @@ def describe(config: Settings) -> Dialect:
         "ModelOpt",
         schemes,
         config.texts("ignore") + config.texts("exclude_modules"),
-        declares_kv_scales=config.has("kv_cache_quant_algo") or config.has("kv_cache_scheme"),
+        declares_kv_scales=any(map(config.has, _KV_KEYS)),
         weight_scales=("weight_scale", "weight_scale_inv"),
     )
 

@@ -34,7 +34,7 @@ def inspect(
         kv_cache_dtype=kv_cache_dtype,
     )
     try:
-        report = _summary(options) | {"problems": []}
+        report: dict[str, Any] = _summary(options) | {"problems": []}
     except ValueError as error:
         problems = list(error.problems) if isinstance(error, CheckpointError) else [printable(str(error))]
         report = {"version": SUMMARY_VERSION, "model": model, "problems": problems}

@@ -1,0 +1,99 @@
+"""A Hugging Face hub on loopback, which serves local folders and records what was asked of it."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+
+class Download(NamedTuple):
+    file: str
+    start: int
+    stop: int
+    ranged: bool
+
+
+class MockHub:
+    def __init__(self):
+        self.revisions = {}  # (repo, branch or commit) -> (commit, folder)
+        self.tokens = {}  # Gated repo -> the token that opens it.
+        self.downloads = []
+        self.honours_ranges = True
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def add(self, repo, folder, *, revision="main", token=None):
+        """Publish `folder`, and return its commit."""
+        commit = hashlib.sha1(f"{repo} {folder}".encode()).hexdigest()
+        self.revisions[repo, revision] = self.revisions[repo, commit] = (commit, folder)
+        if token:
+            self.tokens[repo] = token
+        return commit
+
+    def whole_files(self):
+        return {download.file for download in self.downloads if not download.ranged}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        match = info or file
+        if not match or all(repo != match[1] for repo, _ in hub.revisions):
+            return self._reply(404, {"X-Error-Code": "RepoNotFound"})
+        repo, revision = match[1], match[2] or "main"
+        if (repo, revision) not in hub.revisions:
+            return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        commit, folder = hub.revisions[repo, revision]
+        names = [str(entry.relative_to(folder)) for entry in folder.rglob("*") if entry.is_file()]
+        if info:
+            siblings = [{"rfilename": name} for name in names]
+            model = {"id": repo, "sha": commit, "pipeline_tag": "text-generation", "siblings": siblings}
+            return self._reply(200, {"Content-Type": "application/json"}, json.dumps(model).encode())
+        # As on the real hub, a gated model's listing is public and its files are not.
+        if repo in hub.tokens and self.headers.get("Authorization") != f"Bearer {hub.tokens[repo]}":
+            return self._reply(401, {"X-Error-Code": "GatedRepo"})
+        if file[3] not in names:
+            return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        return self._send_file(file[3], (folder / file[3]).read_bytes(), commit)
+
+    do_HEAD = do_GET
+
+    def _send_file(self, name, content, commit):
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        wanted = self.server.hub.honours_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        start, stop = (int(wanted[1]), min(int(wanted[2]) + 1, len(content))) if wanted else (0, len(content))
+        if wanted:
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(content)}"
+        if self.command == "GET":
+            self.server.hub.downloads.append(Download(name, start, stop, bool(wanted)))
+        self._reply(206 if wanted else 200, headers, content[start:stop])
+
+    def _reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            with suppress(ConnectionError):  # A client that wanted a range hangs up on a whole file.
+                self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
