@@ -45,4 +45,5 @@ def _detect(device: torch.device) -> Hardware:
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Hardware(gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count)
-    return Hardware(f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Hardware(f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count, shared_memory)

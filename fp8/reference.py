@@ -96,7 +96,7 @@ def read_context(cache: KvCache, span: Span) -> tuple[Tensor, Tensor]:
     pages = torch.frombuffer(span.pages[: -(-end // PAGE_SIZE)], dtype=torch.int32).to(cache.keys.device)
 
     def read(store: Tensor, scales: Tensor | None) -> Tensor:
-        held = store.transpose(0, 1).index_select(1, pages)
+        held = store.index_select(0, pages).transpose(0, 1)
         if scales is not None:
             scales = scales[pages].transpose(0, 1)[..., None] if scales.ndim == 3 else scales[:, None, None, None]
             held = (widen(held, torch.float32) * scales).to(cache.dtype)

@@ -87,7 +87,7 @@ class Runner:
         known = np.zeros(len(attention["positions"]), np.int32)
         drawn_rows = np.full(len(known), len(self.drawn) - 1, np.int32)
         for row, (sequence, start, length, _, _) in zip(_first_rows(chunks, decode_rows), chunks, strict=True):
-            if start == len(sequence.tokens):
+            if sequence.awaited_row is not None:
                 drawn_rows[row] = sequence.awaited_row
             else:
                 known[row : row + length] = sequence.tokens[start : start + length]

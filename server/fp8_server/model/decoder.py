@@ -53,7 +53,7 @@ class Decoder:
                 attention_norm=norm(f"{name}.input_layernorm"),
                 qkv=projection(f"{name}.qkv"),
                 qk_norms=(norm(f"{attention}.q_norm"), norm(f"{attention}.k_norm")) if config.qk_norm else None,
-                kv_scales=scales and (scales.key, scales.value),
+                kv_scales=(scales.key, scales.value) if scales else None,
                 window=window,
                 output=projection(f"{name}.output"),
                 mlp_norm=norm(f"{name}.post_attention_layernorm"),
