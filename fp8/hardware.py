@@ -38,10 +38,12 @@ class Hardware:
 
 @functools.cache
 def hardware_of(device: torch.device) -> Hardware:
-    return _detect(device) if device.type == "cuda" else Hardware(device.type)
+    return _detect(device)
 
 
 def _detect(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        return Hardware(device.type)
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Hardware(gpu.gcnArchName.partition(":")[0], gpu.multi_processor_count)

@@ -45,6 +45,7 @@ def add_norm(residual: Tensor, update: Product | None, norm: Norm, rounding: Rou
         norm.weight,
         norm.eps,
         output.target,
+        update is not None,
         block,
         num_warps=warps_for(block, ELEMENTS_PER_THREAD),
         **launch_options(residual.device),
@@ -88,6 +89,7 @@ def _add_norm_kernel(
     weight: tl.tensor,
     eps: tl.tensor,
     target: Target,
+    ADDS: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -97,7 +99,7 @@ def _add_norm_kernel(
     places = residual + tl.program_id(0).to(tl.int64) * target.COLS + columns
     gains = tl.load(weight + columns, mask, 0.0).to(tl.float32)
     hidden = tl.load(places, mask, 0.0)
-    if update is not None:
+    if ADDS:
         hidden = (hidden.to(tl.float32) + load_row(update, columns, mask)).to(hidden.dtype)
         tl.store(places, hidden, mask)
     values = hidden.to(tl.float32)

@@ -48,6 +48,7 @@ def write_folder(folder):
 class ScriptedEngine:
     def __init__(self, options):
         if gate := os.environ.get("SCRIPTED_LOAD_GATE"):
+            print("Loading", flush=True)
             while not Path(gate).exists():
                 time.sleep(0.01)
         self._tokenizer = load_tokenizer(options.model_id)
