@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -98,4 +99,6 @@ class Settings:
         match self.get(key):
             case [int(rows), int(cols)] if 0 < rows < 2**31 and 0 < cols < 2**31:
                 return rows, cols
+            case str(text) if sizes := re.fullmatch(r"([1-9][0-9]{0,8})x([1-9][0-9]{0,8})", text):
+                return int(sizes[1]), int(sizes[2])  # compressed-tensors' older spelling.
         raise self.refuse(key, "It must be two positive sizes, such as [128, 128].")

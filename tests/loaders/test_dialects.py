@@ -62,6 +62,13 @@ def test_modelopt_may_give_each_layer_its_own_algorithm(tmp_path):
     assert f"{Q}.quant_algo is 'NVFP4'" in refusal(draft.save(tmp_path))
 
 
+def test_a_block_size_may_be_written_as_text(tmp_path):
+    draft = Draft("ct-block")
+    draft.quantization["config_groups"]["group_0"]["weights"]["block_structure"] = "128x128"
+
+    assert {product.granularity for product in plan_of(draft.save(tmp_path)).products()} == {(128, 128)}
+
+
 def test_a_compressed_tensors_group_may_target_attention(tmp_path):
     draft = Draft("ct-static-kv")
     group = {"targets": ["LlamaAttention"], "weights": None, "input_activations": draft.quantization["kv_cache_scheme"]}

@@ -1,0 +1,116 @@
+"""Write a checkpoint of random weights in the shapes of Llama-3.1-8B (9.1 GB in FP8). It is good for timing only."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from torch import Tensor
+
+from fp8 import fp8_quantize
+from fp8_loaders.layout import LinearSlot
+from fp8_server.model.config import read_config
+from fp8_server.model.layout import decoder_layout
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 16384,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+    "eos_token_id": 0,
+}
+_FP8 = {"type": "float", "num_bits": 8}
+# Scheme -> the weights' granularity, and the compressed-tensors arguments of weights and inputs.
+_SCHEMES = {
+    "dynamic": ("row", {"strategy": "channel"}, {"strategy": "token", "dynamic": True}),
+    "static": ("tensor", {"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}),
+    "block": (
+        (128, 128),
+        {"strategy": "block", "block_structure": [128, 128]},
+        {"strategy": "group", "group_size": 128, "dynamic": True},
+    ),
+}
+_SHARD_BYTES = 2 << 30
+
+
+def write_checkpoint(folder: Path, config: dict[str, Any], scheme: str) -> None:
+    """`scheme` is dynamic, static, block, or bf16 for no quantization."""
+    folder.mkdir(parents=True)
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    if scheme != "bf16":
+        _, weights, inputs = _SCHEMES[scheme]
+        group = {"targets": ["Linear"], "weights": _FP8 | weights, "input_activations": _FP8 | inputs}
+        config["quantization_config"] = {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": group},
+            "ignore": ["lm_head"],
+        }
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    _write_weights(folder, config, scheme)
+    tokenizer = Tokenizer(WordLevel({f"w{token}": token for token in range(config["vocab_size"])}, unk_token="w1"))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _write_weights(folder: Path, config: dict[str, Any], scheme: str) -> None:
+    torch.manual_seed(0)
+    layout = decoder_layout(read_config(config))
+    shard = {
+        name: _random(shape).cpu() if len(shape) > 1 else torch.ones(shape, dtype=torch.bfloat16)
+        for name, shape in layout.tensors.items()
+    }
+    slots = [slot for group in layout.linears.values() for slot in group]
+    weight_map: dict[str, str] = {}
+    for slot in slots:
+        shard |= {f"{slot.module}.{name}": tensor.cpu() for name, tensor in _linear(slot, scheme).items()}
+        if slot is slots[-1] or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
+            file = f"model-{len(set(weight_map.values())) + 1:05}.safetensors"
+            save_file(shard, folder / file, {"format": "pt"})
+            weight_map |= dict.fromkeys(shard, file)
+            shard = {}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
+def _linear(slot: LinearSlot, scheme: str) -> dict[str, Tensor]:
+    tensors = {"weight": _random((slot.out_features, slot.in_features))}
+    if slot.bias:
+        tensors["bias"] = _random((slot.out_features,))
+    if scheme != "bf16" and slot.module != "lm_head":
+        tensors["weight"], tensors["weight_scale"] = fp8_quantize(tensors["weight"], granularity=_SCHEMES[scheme][0])
+        if scheme == "static":
+            tensors["input_scale"] = torch.tensor([0.05])
+    return tensors
+
+
+def _random(shape: tuple[int, ...]) -> Tensor:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=0.02)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="must not exist yet")
+    parser.add_argument("--scheme", choices=[*_SCHEMES, "bf16"], default="dynamic")
+    parser.add_argument("--layers", type=int, default=LLAMA_8B["num_hidden_layers"])
+    arguments = parser.parse_args()
+    if arguments.folder.exists():
+        parser.error(f"{arguments.folder} exists. Name a new folder.")
+    write_checkpoint(arguments.folder, LLAMA_8B | {"num_hidden_layers": arguments.layers}, arguments.scheme)
+
+
+if __name__ == "__main__":
+    main()
