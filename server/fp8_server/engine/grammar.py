@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next."""
 
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -10,6 +11,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from fp8_server.engine.text import load_tokenizer
+
+
+def enlarge_thread_stacks() -> None:
+    """Call before threads that compile grammars start. It costs address space, not memory.
+
+    llguidance recurses in native code, some 6 KB for each level of a schema, and an overflow would kill the process.
+    """
+    threading.stack_size(64 << 20)
 
 
 class GrammarError(ValueError):
@@ -40,7 +49,7 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise GrammarError(f"The grammar failed: {self._matcher.get_error().strip()[:500]}")
+            raise GrammarError(f"The grammar failed: {self._matcher.get_error().splitlines()[0][:500]}")
 
 
 class Grammars:

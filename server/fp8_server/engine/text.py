@@ -12,8 +12,8 @@ _PROMPT_CONTEXT = 8
 _MAX_HELD_TOKENS = 16
 
 
-def read_tokenizer_config(folder: str | Path) -> dict[str, Any]:
-    path = Path(folder) / "tokenizer_config.json"
+def read_json_object(path: Path) -> dict[str, Any]:
+    """One of the tokenizer's optional files; empty if it is absent."""
     if not path.is_file():
         return {}
     try:
@@ -39,7 +39,7 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
     # Calibration tools leave their own length limit in the file.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    _add_tokens_listed_only_in_config(tokenizer, read_tokenizer_config(folder))
+    _add_tokens_listed_only_in_config(tokenizer, read_json_object(path.with_name("tokenizer_config.json")))
     return tokenizer
 
 

@@ -1,0 +1,4 @@
+from fp8_server.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Reading a request's body, within limits, and the field types that both APIs share."""
+
+import asyncio
+from typing import Annotated, Any, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from starlette.requests import ClientDisconnect, Request
+
+from fp8_server.api.errors import ApiError, client_left, invalid, quoted
+from fp8_server.api.settings import Settings
+
+Item = TypeVar("Item")
+# Without this, a million wrong elements would make a million error objects.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+
+TokenCount = Annotated[int, Field(ge=1, lt=2**32)]
+StopText = Annotated[str, Field(max_length=1024)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.001, le=1000)]
+MAX_TEMPERATURE = 1000
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+async def read_body(request: Request, shape: type[AnyBody], settings: Settings) -> AnyBody:
+    data = await _read_bytes(request, settings)
+    try:
+        parsed = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise invalid(f"the body is not valid JSON: {error}", status=400) from None
+    if not isinstance(parsed, dict):
+        raise invalid("the body must be a JSON object")
+    try:
+        return shape.model_validate(parsed)
+    except ValidationError as error:
+        raise invalid(_describe(error)) from None
+
+
+async def _read_bytes(request: Request, settings: Settings) -> bytearray:
+    limit, data = settings.payload_limit, bytearray()
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise _too_large(limit)
+    try:
+        async with asyncio.timeout(settings.stall_seconds):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limit:
+                    raise _too_large(limit)
+    except ClientDisconnect:
+        raise client_left() from None
+    except TimeoutError:
+        raise invalid(f"the body did not arrive within {settings.stall_seconds:g} s", status=408) from None
+    return data
+
+
+def _too_large(limit: int) -> ApiError:
+    return invalid(f"the body is over {limit} bytes. Send less, or raise --payload-limit.", status=413)
+
+
+def _describe(error: ValidationError) -> str:
+    # A union fails once for each member. The one that got furthest is the one that the client meant.
+    problem = max(error.errors(include_url=False, include_context=False), key=lambda each: len(each["loc"]))
+    parts = [str(part)[:60] for part in problem["loc"]]
+    field = ".".join(part for part in parts if part.replace("_", "").isalnum() and part != "str")
+    if problem["type"] == "missing":
+        return f"`{field}` is required"
+    given = "" if isinstance(problem["input"], list | dict) else f". Given: {quoted(problem['input'])}"
+    return f"`{field}`: {problem['msg']}{given}"

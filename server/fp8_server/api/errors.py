@@ -1,0 +1,49 @@
+"""Errors as TGI's clients expect them: they choose an exception by `error_type`."""
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.kind, self.message = status, kind, message
+
+    def body(self) -> dict[str, str]:
+        return {"error": self.message, "error_type": self.kind}
+
+
+def invalid(message: str, status: int = 422) -> ApiError:
+    return ApiError(status, "validation", f"Input validation error: {message}")
+
+
+def template_error(message: str) -> ApiError:
+    return ApiError(422, "template_error", f"Template error: {message}")
+
+
+def tool_error(message: str) -> ApiError:
+    return ApiError(422, "tool_error", f"Tool error: {message}")
+
+
+def overloaded(reason: str) -> ApiError:
+    return ApiError(429, "overloaded", f"Model is overloaded: {reason}. Try again later.")
+
+
+def generation_failed(message: str) -> ApiError:
+    return ApiError(424, "generation", f"Request failed during generation: {message}")
+
+
+def incomplete(reason: str) -> ApiError:
+    return ApiError(500, "incomplete_generation", f"Incomplete generation: {reason}.")
+
+
+def unhealthy(reason: str) -> ApiError:
+    return ApiError(503, "healthcheck", f"The server is unhealthy: {reason}.")
+
+
+def client_left() -> ApiError:
+    """Nobody reads this one: it unwinds the request, and is counted."""
+    return ApiError(499, "dropped", "The client closed the connection.")
+
+
+def quoted(text: object) -> str:
+    """A user's value, short and escaped, for a message."""
+    shown = repr(text)
+    return shown if len(shown) <= 60 else f"{shown[:57]}..."

@@ -1,0 +1,104 @@
+"""Regular expressions, JSON schemas and tool calls as llguidance grammars."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import pydantic_core
+from llguidance import LLMatcher, LLParserLimits
+
+from fp8_server.api.errors import invalid, quoted
+
+MAX_SCHEMA_CHARACTERS = 100_000
+MAX_REGEX_CHARACTERS = 10_000
+MAX_SCHEMA_OBJECTS = 2000  # Bounds the compiler's time, and how deep a chain of `$ref`s can make it recurse.
+
+# One line with fixed spacing: given the choice, a small model may write whitespace for ever.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
+_COMBINING_KEYWORDS = ("anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
+
+
+def from_tgi(kind: str, value: Any) -> str:
+    """The grammar for TGI's `{type, value}`."""
+    if kind == "regex":
+        return from_regex(value)
+    if kind == "json_schema":
+        if not isinstance(value, dict) or "schema" not in value:
+            raise invalid("a grammar of type `json_schema` takes {name, schema} as its `value`")
+        value = value["schema"]
+    return from_schema(value)
+
+
+def from_regex(pattern: Any) -> str:
+    if not isinstance(pattern, str):
+        raise invalid(f"a regex must be a string. Given: {quoted(pattern)}")
+    if len(pattern) > MAX_REGEX_CHARACTERS:
+        raise invalid(f"a regex may have {MAX_REGEX_CHARACTERS} characters. Given: {len(pattern)}")
+    return _checked(LLMatcher.grammar_from_regex(pattern))
+
+
+def from_schema(schema: Any, before: str = "", after: str = "") -> str:
+    """JSON that fits the schema, between two fixed texts."""
+    parts = [_literal(before), f"%json {_schema_text(schema)}", _literal(after)]
+    return _checked(LLMatcher.grammar_from_lark(f"start: {' '.join(parts)}"))
+
+
+def one_of(texts: Iterable[str]) -> str:
+    return _checked(LLMatcher.grammar_from_lark(f"start: {' | '.join(map(_literal, texts))}"))
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _schema_text(schema: Any) -> str:
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+        if len(text) > MAX_SCHEMA_CHARACTERS:
+            raise invalid(f"a JSON schema may have {MAX_SCHEMA_CHARACTERS} characters. Given: {len(text)}")
+        schema = pydantic_core.from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise invalid(f"the schema is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise invalid(f"a JSON schema must be an object. Given: {quoted(schema)}")
+    if (objects := _count_objects(schema)) > MAX_SCHEMA_OBJECTS:
+        raise invalid(f"a JSON schema may hold {MAX_SCHEMA_OBJECTS} objects. Given: {objects}")
+    if '"allOf"' not in json.dumps(schema):
+        _close_objects(schema)
+    return json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+
+
+def _count_objects(node: Any) -> int:
+    if isinstance(node, dict):
+        return 1 + sum(map(_count_objects, node.values()))
+    return sum(map(_count_objects, node)) if isinstance(node, list) else 0
+
+
+def _close_objects(schema: Any) -> None:
+    """Read a list of properties as TGI does: an object with those and no others, unless the schema says otherwise."""
+    if not isinstance(schema, dict):
+        return
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(properties, dict):
+        if any(keyword in schema for keyword in _COMBINING_KEYWORDS):
+            return
+        schema.setdefault("type", "object")
+        if isinstance(required, list) and all(isinstance(name, str) and name in properties for name in required):
+            schema.setdefault("additionalProperties", False)
+    _close_objects(schema.get("items"))
+    for keyword in ("properties", "$defs", "definitions", "anyOf", "oneOf", "prefixItems"):
+        children = schema.get(keyword)
+        if isinstance(children, dict | list):
+            for child in children.values() if isinstance(children, dict) else children:
+                _close_objects(child)
+
+
+def _checked(grammar: str) -> str:
+    """Find a bad grammar here, where it is still a 422 and has cost the engine nothing."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))
+    if failed:
+        # Positions and numbered lines point into our translation, not into what the client sent.
+        reason = re.sub(r"^at \d+\(\d+\): |^ *\d+ \| .*|^[ |]*\^+$", "", messages[0], flags=re.MULTILINE)
+        raise invalid(f"the grammar cannot be compiled: {' '.join(reason.split())[:500]}")
+    return grammar

@@ -1,0 +1,115 @@
+"""Serving the routes on a socket, until a signal or the engine's death."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvicorn
+import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from fp8_server.api.app import create_app
+from fp8_server.api.jobs import Vocabulary
+from fp8_server.api.service import Service
+from fp8_server.api.settings import Settings
+from fp8_server.engine.grammar import enlarge_thread_stacks
+from fp8_server.engine.process import EngineProcess
+
+logger = logging.getLogger(__name__)
+
+_IDLE_CONNECTION_SECONDS = 75  # Longer than load balancers keep theirs, so that they never reuse a closed one.
+_LAST_WORDS_SECONDS = 2  # For error replies to go out once the requests have been ended.
+
+
+def serve(engine: EngineProcess, listener: socket.socket, settings: Settings) -> int:
+    """Wait for the engine, then listen on the bound socket. Returns the exit status."""
+    enlarge_thread_stacks()
+    folder = Path(settings.model_id)
+    # A large tokenizer takes a while to load. Where its place is known, do that while the engine loads too.
+    early = Vocabulary(folder) if (folder / "tokenizer.json").is_file() else None
+    info = engine.wait_until_ready()
+    with contextlib.closing(Service(engine, info, early or Vocabulary(info.folder), settings)) as service:
+        return uvloop.run(_Server(service, engine).run_until_stopped(listener))
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, engine: EngineProcess) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            http=_protocol(service.settings.stall_seconds),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+        )
+        super().__init__(config)
+        self._service = service
+        self._engine = engine
+        self._status = 0
+
+    async def run_until_stopped(self, listener: socket.socket) -> int:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._drain)
+        loop.add_signal_handler(signal.SIGINT, self._stop, "the server was interrupted", 128 + signal.SIGINT)
+        self._engine.listen(self._service.dispatcher.on_report, self._on_engine_exit)
+        gc.freeze()  # Or each full collection would walk every imported module, and pause all streams.
+        gc.set_threshold(20_000)  # One step of a full batch makes more short-lived objects than the default of 700.
+        await self.serve([listener])
+        return self._status
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            host = f"[{host}]" if ":" in host else host
+            logger.info("Serving %s at http://%s:%d", self._service.settings.model_id, host, port)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn's own handlers would raise SIGTERM again after the drain, which must end in status 0.
+
+    def _drain(self) -> None:
+        seconds = self._service.settings.termination_seconds
+        logger.info("Stopping: open requests have %g s to finish", seconds)
+        self.should_exit = True
+        asyncio.get_running_loop().call_later(seconds, self._stop, "the server is shutting down", 0)
+
+    def _on_engine_exit(self) -> None:
+        logger.error("The engine %s. Stopping.", self._engine.describe_exit())
+        self._stop("the engine died", 1)
+
+    def _stop(self, reason: str, status: int) -> None:
+        self._status = self._status or status
+        self.should_exit = True
+        self._service.dispatcher.close(reason)
+        asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self._drop_connections)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def _protocol(stall_seconds: float) -> type[asyncio.Protocol]:
+    class DropsStalledReaders(HttpToolsProtocol):
+        """A client that stops reading is treated as one that left, which frees its work and its backlog."""
+
+        _deadline: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._deadline = self.loop.call_later(stall_seconds, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            if self._deadline:
+                self._deadline.cancel()
+
+    return DropsStalledReaders

@@ -1,0 +1,128 @@
+"""What every route works with: the model's text side, its limits, and the way to the engine."""
+
+import asyncio
+import dataclasses
+import hmac
+import logging
+import re
+import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+
+from fp8_server.api.dispatcher import Dispatcher
+from fp8_server.api.errors import ApiError, invalid
+from fp8_server.api.jobs import Vocabulary
+from fp8_server.api.metrics import Metrics
+from fp8_server.api.settings import Settings
+from fp8_server.api.templates import ChatTemplates
+from fp8_server.engine.messages import Sampling
+from fp8_server.engine.options import EngineInfo
+from fp8_server.engine.process import EngineProcess
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_INLINE_CHARACTERS = 1000  # Tokenizing this much takes about as long as a trip to a worker.
+_PROMISED_TOKENS = 1024  # TGI refuses a request unless this much of its max_new_tokens fits.
+_SMALLEST = 1e-5  # Smaller temperatures and probabilities act the same, until they vanish in float32.
+
+
+class Service:
+    def __init__(self, engine: EngineProcess, info: EngineInfo, vocabulary: Vocabulary, settings: Settings) -> None:
+        self.info = info
+        self.settings = settings
+        self.max_input_tokens = settings.max_input_tokens or info.max_total_tokens - 1
+        if self.max_input_tokens >= info.max_total_tokens:
+            raise ValueError(
+                f"--max-input-tokens ({self.max_input_tokens}) must be less than --max-total-tokens, which the "
+                f"model's context and the cache limit to {info.max_total_tokens}. Lower it or leave it out."
+            )
+        self.vocabulary = vocabulary
+        vocabulary.mark_special(info.eos_token_ids)
+        self.templates = ChatTemplates(info.folder)
+        self.metrics = Metrics(self.max_input_tokens, info.max_total_tokens, info.max_batch_total_tokens)
+        self.dispatcher = Dispatcher(engine, vocabulary, self.metrics, settings)
+        self.version = _version()
+        self.compute_type = re.sub(r"[^!-~]+", "-", settings.compute_type or f"1-{info.device_name.lower()}")
+        self._workers = ThreadPoolExecutor(settings.validation_workers, thread_name_prefix="validation")
+        self._warnings: set[str] = set()
+
+    def close(self) -> None:
+        self._workers.shutdown(wait=False, cancel_futures=True)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message)
+
+    def authorize(self, request: Request) -> None:
+        if self.settings.api_key is None:
+            return
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self.settings.api_key.encode()):
+            raise ApiError(401, "unauthorized", "This server needs its key, as `Authorization: Bearer <key>`.")
+
+    async def in_worker(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """For work whose size the client chooses: on the event loop it would stall every stream."""
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
+
+    async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if len(text) <= _INLINE_CHARACTERS:
+            return self.vocabulary.encode(text, add_special_tokens)
+        return await self.in_worker(self.vocabulary.encode, text, add_special_tokens)
+
+    async def grammar(self, build: Callable[..., str], *arguments: Any) -> str:
+        if not self.settings.grammars:
+            raise invalid("grammars, response formats and tools are turned off by --disable-grammar-support")
+        return await self.in_worker(build, *arguments)
+
+    def token_budget(self, prompt: list[int], asked: int | None, field: str) -> int:
+        """Check a prompt's length, and return how many tokens may follow it."""
+        length, total = len(prompt), self.info.max_total_tokens
+        if not length:
+            raise invalid("the prompt has no tokens")
+        if length > self.max_input_tokens:
+            raise invalid(
+                f"the prompt may have {self.max_input_tokens} tokens. Given: {length}. "
+                "Shorten it, or raise --max-input-tokens."
+            )
+        if asked is not None and length + min(asked, _PROMISED_TOKENS) > total:
+            raise invalid(
+                f"prompt tokens + `{field}` must be <= {total}. Given: {length} + {asked}. "
+                f"Lower `{field}`, or leave it out to use the room that is left."
+            )
+        return min(asked or total, total - length)
+
+    def check_token_ids(self, token_ids: list[int], field: str) -> None:
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < self.info.vocab_size:
+                shown = str(token_id)[:30]
+                raise invalid(f"`{field}` holds token id {shown}, but ids go from 0 to {self.info.vocab_size - 1}")
+
+    def seeded(self, sampling: Sampling, seed: int | None) -> Sampling:
+        """Give a choice its seed, and bring extreme settings into the range that the sampler computes in."""
+        return dataclasses.replace(
+            sampling,
+            seed=secrets.randbits(64) if seed is None else seed % 2**64,
+            temperature=sampling.temperature and max(sampling.temperature, _SMALLEST),
+            top_k=sampling.top_k if 0 < sampling.top_k < self.info.vocab_size else 0,
+            top_p=max(sampling.top_p, _SMALLEST),
+            typical_p=max(sampling.typical_p, _SMALLEST),
+        )
+
+
+def check_at_most(given: int, limit: int, what: str, flag: str) -> None:
+    if given > limit:
+        raise invalid(f"{what} must be <= {limit}, the server's {flag}. Given: {given}")
+
+
+def _version() -> str:
+    try:
+        return metadata.version("fp8-server")
+    except metadata.PackageNotFoundError:
+        return "0+source"  # Run from a source tree that is not installed.

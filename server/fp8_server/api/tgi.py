@@ -1,0 +1,215 @@
+"""TGI's own routes: `/`, `/generate`, `/generate_stream` and `/tokenize`."""
+
+import itertools
+import math
+import statistics
+from json.encoder import encode_basestring_ascii as json_string
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fp8_server.api import grammars
+from fp8_server.api.bodies import MAX_TEMPERATURE, Body, Items, Penalty, RepetitionPenalty, StopText, TokenCount
+from fp8_server.api.dispatcher import Generation
+from fp8_server.api.errors import invalid
+from fp8_server.api.exchange import Translation, to_json
+from fp8_server.api.jobs import Choice, Job, Piece, Scored, Vocabulary
+from fp8_server.api.service import Service, check_at_most
+from fp8_server.engine.messages import Sampling
+
+Probability = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Grammar(Body):
+    type: Literal["regex", "json", "json_object", "json_schema"]
+    value: Any
+
+
+class Parameters(Body):
+    max_new_tokens: TokenCount | None = Field(None, description="By default, the rest of the context.")
+    do_sample: bool = False
+    temperature: float = Field(1.0, gt=0, le=MAX_TEMPERATURE)
+    top_k: TokenCount | None = None
+    top_p: Probability | None = None
+    typical_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty = 1.0
+    frequency_penalty: Penalty = 0.0
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    stop: Items[StopText] = Field([])
+    truncate: TokenCount | None = Field(None, description="Keep only this many of the prompt's last tokens.")
+    return_full_text: bool | None = None
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: int = Field(0, ge=0, lt=2**32)
+    best_of: TokenCount = 1
+    grammar: Grammar | None = None
+    watermark: bool = Field(False, description="Accepted, without effect.")
+    adapter_id: str | None = Field(None, description="Accepted, without effect.")
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample or self.temperature != 1 or any((self.top_k, self.top_p, self.typical_p))
+
+
+class TokenizeBody(Body):
+    inputs: str = Field(min_length=1, examples=["The capital of France is"])
+
+
+class GenerateBody(TokenizeBody):
+    parameters: Parameters = Field(
+        default_factory=lambda: Parameters(do_sample=True), examples=[{"max_new_tokens": 20}]
+    )
+
+
+class RootBody(GenerateBody):
+    stream: bool = False
+
+
+class Generate(Translation):
+    def __init__(self, service: Service, body: GenerateBody, stream: bool = False) -> None:
+        self._service = service
+        self._inputs = body.inputs
+        self._parameters = parameters = body.parameters
+        self._at_root = isinstance(body, RootBody)
+        self.stream = body.stream if isinstance(body, RootBody) else stream
+        self.sequences = parameters.best_of
+        self.characters = len(body.inputs)
+        self._details = parameters.details or parameters.decoder_input_details
+        full_text = parameters.return_full_text
+        if full_text is None:
+            full_text = self._at_root and service.info.pipeline_tag in (None, "text-generation")
+        self._prefix = body.inputs if full_text else ""
+        self._streamed: list[str] = []
+        self._check()
+
+    def _check(self) -> None:
+        parameters, settings = self._parameters, self._service.settings
+        check_at_most(parameters.best_of, settings.max_best_of, "`best_of`", "--max-best-of")
+        check_at_most(parameters.top_n_tokens, settings.max_top_n_tokens, "`top_n_tokens`", "--max-top-n-tokens")
+        check_at_most(len(parameters.stop), settings.max_stop_sequences, "the length of `stop`", "--max-stop-sequences")
+        check_at_most(parameters.truncate or 0, self._service.max_input_tokens, "`truncate`", "--max-input-tokens")
+        if parameters.best_of > 1:
+            if not parameters.samples:
+                raise invalid("`best_of` > 1 needs sampling. Set `do_sample`.")
+            if parameters.seed is not None:
+                raise invalid("`best_of` > 1 gives each sequence its own seed. Leave `seed` out.")
+            if self.stream:
+                raise invalid("`best_of` > 1 cannot be streamed")
+        if parameters.decoder_input_details and self.stream:
+            raise invalid("`decoder_input_details` cannot be streamed")
+        if parameters.watermark:
+            self._service.warn_once("A request set `watermark`, which has no effect here.")
+        if parameters.adapter_id:
+            self._service.warn_once("A request set `adapter_id`. There are no adapters, so the base model answers.")
+
+    async def jobs(self, generation: Generation) -> list[Job]:
+        service, parameters = self._service, self._parameters
+        prompt = await service.encode(self._inputs)
+        if parameters.truncate:
+            prompt = prompt[-parameters.truncate :]
+        budget = service.token_budget(prompt, parameters.max_new_tokens, "max_new_tokens")
+        grammar = parameters.grammar
+        sampling = Sampling(
+            repetition_penalty=parameters.repetition_penalty,
+            share_penalty=parameters.frequency_penalty,
+            grammar=await service.grammar(grammars.from_tgi, grammar.type, grammar.value) if grammar else None,
+            temperature=parameters.temperature if parameters.samples else 0.0,
+            top_k=parameters.top_k or 0,
+            top_p=parameters.top_p or 1.0,
+            typical_p=parameters.typical_p or 1.0,
+        )
+        scored = self.stream or self._details or parameters.best_of > 1
+        return [
+            Job(
+                prompt,
+                budget,
+                service.seeded(sampling, parameters.seed),
+                stop=parameters.stop,
+                keep_stop_text=True,
+                logprobs=parameters.top_n_tokens if scored else None,
+                prompt_logprobs=0 if parameters.decoder_input_details and service.settings.prefill_logprobs else None,
+            )
+            for _ in range(parameters.best_of)
+        ]
+
+    def reply(self, generation: Generation, outputs: list[list[Piece]]) -> Any:
+        candidates = list(zip(generation.choices, outputs, strict=True))
+        if len(candidates) > 1:
+            candidates.sort(key=lambda candidate: _mean_logprob(candidate[1]), reverse=True)
+        (choice, pieces), *losers = candidates
+        reply: dict[str, Any] = {"generated_text": self._text(pieces)}
+        if self._details:
+            reply["details"] = self._details_of(choice, pieces)
+            if losers:
+                reply["details"]["best_of_sequences"] = [
+                    {"generated_text": self._text(pieces), **self._details_of(choice, pieces)}
+                    for choice, pieces in losers
+                ]
+        return [reply] if self._at_root else reply
+
+    def event(self, generation: Generation, piece: Piece) -> str:
+        token = piece.token
+        assert token is not None
+        self._streamed.append(piece.text)
+        top = f',"top_tokens":{to_json(_top_tokens(token))}' if self._parameters.top_n_tokens else ""
+        text = details = "null"
+        if piece.finish_reason:
+            text = json_string(self._prefix + "".join(self._streamed))
+            if self._details:
+                choice = generation.choices[0]
+                details = to_json(_ending(choice, piece) | {"input_length": len(choice.job.prompt)})
+        logprob = _finite(token.logprob)
+        return (
+            f'data: {{"index":{len(self._streamed)},"token":{{"id":{token.id},"text":{json_string(token.text)},'
+            f'"logprob":{"null" if logprob is None else logprob},"special":{"true" if token.special else "false"}}}'
+            f'{top},"generated_text":{text},"details":{details}}}\n\n'
+        )
+
+    def _text(self, pieces: list[Piece]) -> str:
+        return self._prefix + "".join(piece.text for piece in pieces)
+
+    def _details_of(self, choice: Choice, pieces: list[Piece]) -> dict[str, Any]:
+        prompt = choice.scored_prompt() if choice.job.prompt_logprobs is not None else []
+        tokens = [piece.token for piece in pieces if piece.token]
+        details = _ending(choice, pieces[-1]) | {
+            "prefill": [{"id": token.id, "text": token.text, "logprob": _finite(token.logprob)} for token in prompt],
+            "tokens": [_token(token) for token in tokens],
+        }
+        if self._parameters.top_n_tokens:
+            details["top_tokens"] = [_top_tokens(token) for token in tokens]
+        return details
+
+
+def tokenize(vocabulary: Vocabulary, text: str) -> str:
+    """The reply to `/tokenize`, whose offsets count UTF-8 bytes."""
+    encoding = vocabulary.tokenizer.encode_batch([text])[0]
+    byte_at = [0, *itertools.accumulate(len(character.encode()) for character in text)]
+    # A token at a time, and not one call of json.dumps, so that other threads get their turns.
+    entries = (
+        f'{{"id":{token_id},"text":{json_string(text[start:stop])},"start":{byte_at[start]},"stop":{byte_at[stop]}}}'
+        for token_id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+    )
+    return f"[{','.join(entries)}]"
+
+
+def _ending(choice: Choice, last: Piece) -> dict[str, Any]:
+    sampling = choice.job.sampling
+    seed = sampling.seed if sampling.temperature else None
+    return {"finish_reason": last.finish_reason, "generated_tokens": choice.generated, "seed": seed}
+
+
+def _token(token: Scored) -> dict[str, Any]:
+    return {"id": token.id, "text": token.text, "logprob": _finite(token.logprob), "special": token.special}
+
+
+def _top_tokens(token: Scored) -> list[dict[str, Any]]:
+    """Tokens that top-k, top-p or a grammar ruled out are no alternatives."""
+    return [_token(rival) for rival in token.top if _finite(rival.logprob) is not None]
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _mean_logprob(pieces: list[Piece]) -> float:
+    return statistics.fmean(piece.token.logprob or 0.0 for piece in pieces if piece.token)

@@ -1,0 +1,72 @@
+"""`fp8-server generate`."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from fp8_server.cli import flags, logs
+
+
+def generate(
+    model_id: flags.ModelId,
+    prompts: Annotated[list[str], typer.Argument(help="Texts to continue. `-` reads one from standard input.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens per prompt.")] = 100,
+    temperature: Annotated[float, typer.Option(min=0, metavar="T", help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int, typer.Option(min=0, metavar="K", help="0 is off.")] = 0,
+    top_p: Annotated[float, typer.Option(min=0, max=1, metavar="P", help="1 is off.")] = 1.0,
+    repetition_penalty: Annotated[float, typer.Option(metavar="R", help="1 is off.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**64 - 1, metavar="N", help="Repeats a sample.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print token ids and finish reasons too, as JSON.")] = False,
+    revision: flags.Revision = None,
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = "auto",
+    kv_cache_dtype: flags.KvCacheDtype = "auto",
+    device: flags.Device = "auto",
+    backend: flags.Backend = "auto",
+    weight_only: flags.WeightOnly = False,
+    max_total_tokens: flags.MaxTotalTokens = None,
+    cuda_memory_fraction: flags.MemoryFraction = 1.0,
+) -> None:
+    """Continue texts and print the continuations, without a server."""
+    logs.set_up_logging(logs.level_from_environment())
+    flags.check_memory_fraction(cuda_memory_fraction)
+    prompts = [sys.stdin.read() if prompt == "-" else prompt for prompt in prompts]
+    for prompt in prompts:
+        if any("\ud800" <= character <= "\udfff" for character in prompt):
+            raise ValueError("A prompt is not valid UTF-8. Convert it first, for example with iconv.")
+
+    from fp8_server.llm import LLM  # Brings torch, which `--help` should not wait for.
+
+    with LLM(
+        model_id,
+        revision=revision,
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        backend=backend,
+        weight_only=weight_only,
+        kv_cache_dtype=kv_cache_dtype,
+        max_total_tokens=max_total_tokens,
+        max_batch_size=min(len(prompts), 256),
+        cuda_memory_fraction=cuda_memory_fraction,
+    ) as llm:
+        results = llm.generate(
+            prompts,
+            max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+        )
+    if as_json:
+        listed = [
+            {"text": result.text, "token_ids": list(result.token_ids), "finish_reason": result.finish_reason}
+            for result in results
+        ]
+        print(json.dumps({"version": 1, "results": listed}))
+    else:
+        for result in results:
+            print(logs.printable(result.text) if sys.stdout.isatty() else result.text)

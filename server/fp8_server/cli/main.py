@@ -1,0 +1,49 @@
+"""The entry points. Each command imports what is slow only once it runs."""
+
+import logging
+import sys
+
+import typer
+
+from fp8_server.cli import logs
+from fp8_server.cli.bench import bench
+from fp8_server.cli.generate import generate
+from fp8_server.cli.inspect import inspect
+from fp8_server.cli.serve import LAUNCHER, TAKES_TGI_FLAGS, serve
+
+logger = logging.getLogger(__name__)
+
+
+def main() -> None:
+    app = _new_app(help="Serve FP8 checkpoints as they were meant.", no_args_is_help=True)
+    app.command(context_settings=TAKES_TGI_FLAGS)(serve)
+    app.command()(generate)
+    app.command()(inspect)
+    app.command()(bench)
+    _run(app, "fp8-server")
+
+
+def launcher() -> None:
+    """`serve` under TGI's name, where it listens on every interface by default."""
+    app = _new_app()
+    app.command(context_settings=TAKES_TGI_FLAGS)(serve)
+    _run(app, LAUNCHER)
+
+
+def _new_app(help: str | None = None, no_args_is_help: bool = False) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        no_args_is_help=no_args_is_help,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # They can show local variables, and so keys.
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+
+
+def _run(app: typer.Typer, name: str) -> None:
+    logs.set_up_logging(logging.INFO)
+    try:
+        app(prog_name=name)
+    except ValueError as error:  # What the user can mend is a ValueError, with a finished message.
+        logger.error("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))
+        sys.exit(1)

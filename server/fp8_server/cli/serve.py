@@ -1,0 +1,191 @@
+"""`fp8-server serve`, which is also `text-generation-launcher`."""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import sys
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from fp8_server.api.settings import Settings
+from fp8_server.cli import flags, logs, tgi_flags
+from fp8_server.cli.flags import count, option
+from fp8_server.engine import process
+from fp8_server.engine.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+LAUNCHER = "text-generation-launcher"
+TAKES_TGI_FLAGS = {"ignore_unknown_options": True, "allow_extra_args": True}
+
+_MAX_DEFAULT_BATCH_SIZE = 512
+_SEND_BUFFER_BYTES = 256 * 1024  # The kernel's own limit would hide a stalled reader for megabytes of tokens.
+
+
+def serve(
+    context: typer.Context,
+    model_id: flags.ModelId,
+    revision: flags.Revision = None,
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = "auto",
+    kv_cache_dtype: flags.KvCacheDtype = "auto",
+    huggingface_hub_cache: flags.HubCache = None,
+    device: flags.Device = "auto",
+    backend: flags.Backend = "auto",
+    weight_only: flags.WeightOnly = False,
+    max_total_tokens: flags.MaxTotalTokens = None,
+    max_input_tokens: Annotated[
+        int | None, count("Limits", "MAX_INPUT_TOKENS", "The longest prompt. By default, the total less one.")
+    ] = None,
+    max_input_length: Annotated[int | None, count("Limits", "MAX_INPUT_LENGTH", "The old name.", hidden=True)] = None,
+    max_batch_prefill_tokens: Annotated[
+        int | None, count("Limits", "MAX_BATCH_PREFILL_TOKENS", "Prompt tokens per step. Longer prompts are chunked.")
+    ] = None,
+    max_batch_total_tokens: Annotated[
+        int | None, count("Limits", "MAX_BATCH_TOTAL_TOKENS", "The KV cache's size. By default, from free memory.")
+    ] = None,
+    max_batch_size: Annotated[
+        int | None, count("Limits", "MAX_BATCH_SIZE", "Sequences per step. By default, all admitted, up to 512.")
+    ] = None,
+    cuda_memory_fraction: flags.MemoryFraction = 1.0,
+    no_prefix_caching: Annotated[
+        bool, option("Limits", "FP8_SERVER_NO_PREFIX_CACHING", "Compute every prompt anew.", "--no-prefix-caching")
+    ] = False,
+    max_concurrent_requests: Annotated[
+        int, count("Requests", "MAX_CONCURRENT_REQUESTS", "Running and queued sequences. More get a 429.")
+    ] = 128,
+    max_best_of: Annotated[int, count("Requests", "MAX_BEST_OF", "The largest best_of.")] = 2,
+    max_stop_sequences: Annotated[int, count("Requests", "MAX_STOP_SEQUENCES", "Stop strings per request.", 0)] = 4,
+    max_top_n_tokens: Annotated[int, count("Requests", "MAX_TOP_N_TOKENS", "Alternatives listed per token.", 0)] = 5,
+    max_client_batch_size: Annotated[int, count("Requests", "MAX_CLIENT_BATCH_SIZE", "Prompts per request.")] = 4,
+    payload_limit: Annotated[int, count("Requests", "PAYLOAD_LIMIT", "Bytes per request body.")] = 2_000_000,
+    validation_workers: Annotated[
+        int, count("Requests", "VALIDATION_WORKERS", "Threads for tokenizing, templates and schemas.")
+    ] = 2,
+    enable_prefill_logprobs: Annotated[
+        bool,
+        option("Requests", "ENABLE_PREFILL_LOGPROBS", "Let /generate score prompts.", "--enable-prefill-logprobs"),
+    ] = False,
+    disable_grammar_support: Annotated[
+        bool, option("Requests", "DISABLE_GRAMMAR_SUPPORT", "Refuse grammars and tools.", "--disable-grammar-support")
+    ] = False,
+    hostname: Annotated[
+        str | None,
+        typer.Option(
+            help="The address to listen on: 127.0.0.1 for serve, 0.0.0.0 for the launcher.",
+            metavar="IP",
+            rich_help_panel="Serving",
+        ),
+    ] = None,
+    port: Annotated[
+        int, option("Serving", "PORT", "0 takes a free one.", "--port", "-p", min=0, max=65535, metavar="N")
+    ] = 3000,
+    api_key: Annotated[str | None, option("Serving", "API_KEY", "Require this bearer token.", metavar="KEY")] = None,
+    cors_allow_origin: Annotated[
+        list[str] | None, option("Serving", "CORS_ALLOW_ORIGIN", "May be repeated. By default, any.", metavar="URL")
+    ] = None,
+    json_output: Annotated[bool, option("Serving", "JSON_OUTPUT", "Log JSON lines.", "--json-output")] = False,
+    graceful_termination_timeout: Annotated[
+        int, count("Serving", "GRACEFUL_TERMINATION_TIMEOUT", "Seconds for requests to finish after SIGTERM.", 0)
+    ] = 90,
+) -> None:
+    """Serve a model over HTTP, with TGI's API and OpenAI's. TGI's other flags are accepted too."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading there is nothing to drain.
+    set_up_logging = partial(logs.set_up_logging, logs.level_from_environment(), json_output)
+    set_up_logging()
+    for note in tgi_flags.review(context.args, (flag for param in context.command.params for flag in param.opts)):
+        logger.info(note)
+    if max_input_tokens and max_input_length:
+        raise ValueError("--max-input-tokens and --max-input-length are one limit. Set only --max-input-tokens.")
+    max_input_tokens = max_input_tokens or max_input_length
+    _check_token_limits(max_input_tokens, max_total_tokens, max_batch_total_tokens)
+    flags.check_memory_fraction(cuda_memory_fraction)
+    if api_key == "":
+        raise ValueError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
+
+    options = EngineOptions(
+        model_id,
+        revision=revision,
+        hub_cache=flags.prepare_hub(model_id, huggingface_hub_cache),
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        backend=backend,
+        weight_only=weight_only,
+        kv_cache_dtype=kv_cache_dtype,
+        max_total_tokens=max_total_tokens,
+        max_batch_prefill_tokens=max_batch_prefill_tokens or EngineOptions(model_id).max_batch_prefill_tokens,
+        max_batch_total_tokens=max_batch_total_tokens,
+        max_batch_size=max_batch_size or min(max_concurrent_requests, _MAX_DEFAULT_BATCH_SIZE),
+        cuda_memory_fraction=cuda_memory_fraction,
+        prefix_caching=not no_prefix_caching,
+    )
+    origins = [origin.strip() for entry in cors_allow_origin or ["*"] for origin in entry.split(",")]
+    settings = Settings(
+        model_id,
+        max_input_tokens=max_input_tokens,
+        max_concurrent_requests=max_concurrent_requests,
+        max_best_of=max_best_of,
+        max_stop_sequences=max_stop_sequences,
+        max_top_n_tokens=max_top_n_tokens,
+        max_client_batch_size=max_client_batch_size,
+        payload_limit=payload_limit,
+        validation_workers=validation_workers,
+        prefill_logprobs=enable_prefill_logprobs,
+        grammars=not disable_grammar_support,
+        api_key=api_key,
+        cors_origins=tuple(origins),
+        compute_type=os.environ.get("COMPUTE_TYPE"),
+        docker_label=os.environ.get("DOCKER_LABEL"),
+        termination_seconds=graceful_termination_timeout,
+    )
+    address = listening_address(hostname, as_launcher=context.info_name == LAUNCHER)
+    with (
+        _bind(address, port) as listener,
+        process.EngineProcess(partial(process.load_engine, options), set_up_logging) as engine,
+    ):
+        from fp8_server.api import server  # Only now, so that FastAPI is imported while the engine imports torch.
+
+        status = server.serve(engine, listener, settings)
+    raise typer.Exit(status)
+
+
+def _check_token_limits(max_input: int | None, max_total: int | None, max_batch_total: int | None) -> None:
+    if max_input and max_total and max_input >= max_total:
+        raise ValueError(f"--max-input-tokens ({max_input}) must be less than --max-total-tokens ({max_total}).")
+    if max_total and max_batch_total and max_total > max_batch_total:
+        raise ValueError(
+            f"--max-total-tokens ({max_total}) must not exceed --max-batch-total-tokens ({max_batch_total})."
+        )
+
+
+def listening_address(hostname: str | None, as_launcher: bool) -> str:
+    if as_launcher:
+        hostname = hostname or os.environ.get("HOSTNAME") or "0.0.0.0"
+    elif hostname in (None, "localhost"):
+        hostname = "127.0.0.1"
+    try:
+        return str(ipaddress.ip_address(hostname or ""))
+    except ValueError:
+        if not as_launcher:
+            raise ValueError(f"--hostname must be an IP address, such as 0.0.0.0, not {hostname!r}.") from None
+        # Docker and Kubernetes set HOSTNAME to the container's name.
+        logger.info("The hostname %r is not an IP address, so the server listens on 0.0.0.0.", hostname)
+        return "0.0.0.0"
+
+
+def _bind(address: str, port: int) -> socket.socket:
+    """Find out now if the port is taken. It refuses connections until it is listened on, once the engine is ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+    try:
+        listener.bind((address, port))
+    except OSError as error:
+        listener.close()
+        raise ValueError(f"Cannot listen on {address}:{port}: {error.strerror}. Change --port or --hostname.") from None
+    return listener
