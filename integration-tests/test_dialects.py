@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from checkpoints import CHECKPOINTS, expected, relative_error
+from checkpoints import CHECKPOINTS, FULL_LIMIT, expected, relative_error
 from mock_hub import MockHub
 
 # One for each exporter. tests/server/test_dialect_logits.py covers every scheme of each.
