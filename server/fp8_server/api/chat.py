@@ -114,6 +114,7 @@ class Chat(OpenAiTranslation):
         if self._toolbox.functions and body.response_format.type != "text":
             raise tool_error("`tools` and `response_format` cannot be used together")
         self._calls: dict[int, _Call] = {}
+        self._begun: set[int] = set()
         self.sequences = body.n
         self.characters = sum(len(message.text) for message in body.messages)
 
@@ -176,16 +177,18 @@ class Chat(OpenAiTranslation):
 
     def event(self, generation: Generation, piece: Piece) -> str:
         index, text, finish_reason, token = piece
-        if finish_reason or token or self._calls:
+        if finish_reason or token or self._calls or index not in self._begun:
             return self.chunk(self._choice([piece]))
         return (
-            f'{self.chunk_start}{{"index":{index},"delta":{{"role":"assistant","content":{json_string(text)}}},'
+            f'{self.chunk_start}{{"index":{index},"delta":{{"content":{json_string(text)}}},'
             '"logprobs":null,"finish_reason":null}]}\n\n'
         )
 
     def _choice(self, pieces: list[Piece]) -> dict[str, Any]:
         index, text = pieces[0].choice, "".join(piece.text for piece in pieces)
-        message: dict[str, Any] = {"role": "assistant", "content": text}
+        # Only a choice's first delta has the role: openai's stream helper would join them all into one.
+        message: dict[str, Any] = {"content": text} if index in self._begun else {"role": "assistant", "content": text}
+        self._begun.add(index)
         finish_reason = FINISH_REASONS[pieces[-1].finish_reason]
         if call := self._calls.get(index):
             message |= {"content": None, "tool_calls": [call.advance(text) | ({"index": 0} if self.stream else {})]}

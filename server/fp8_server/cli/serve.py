@@ -6,7 +6,9 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -143,6 +145,7 @@ def serve(
         docker_label=os.environ.get("DOCKER_LABEL"),
         termination_seconds=graceful_termination_timeout,
     )
+    ensure_writable_kernel_cache()
     address = listening_address(hostname, as_launcher=context.info_name == LAUNCHER)
     with (
         _bind(address, port) as listener,
@@ -160,6 +163,22 @@ def _check_token_limits(max_input: int | None, max_total: int | None, max_batch_
     if max_total and max_batch_total and max_total > max_batch_total:
         raise ValueError(
             f"--max-total-tokens ({max_total}) must not exceed --max-batch-total-tokens ({max_batch_total})."
+        )
+
+
+def ensure_writable_kernel_cache() -> None:
+    """The image keeps compiled kernels on its volume, which may be read-only or another user's."""
+    if not (folder := os.environ.get("TRITON_CACHE_DIR")):
+        return
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="triton-")
+        logger.warning(
+            "Kernels are compiled anew at each start, since %s cannot be written (%s). Change TRITON_CACHE_DIR.",
+            folder,
+            error.strerror,
         )
 
 

@@ -28,9 +28,8 @@ def test_a_reply_is_an_assistant_message_streamed_or_not(chat):
     reply, events = chat("say(hi)"), chat("say(hi)", stream=True)
     message = {"role": "assistant", "content": "hi"}
     assert reply["choices"] == [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}]
-    assert [event["choices"][0]["delta"] for event in events[:-1]] == [
-        message | {"content": text} for text in ("h", "i", "")
-    ]
+    deltas = [event["choices"][0]["delta"] for event in events[:-1]]
+    assert deltas == [{"role": "assistant", "content": "h"}, {"content": "i"}, {"content": ""}]
     assert (reply["object"], events[0]["object"], events[-1]) == ("chat.completion", "chat.completion.chunk", "[DONE]")
 
 

@@ -4,13 +4,15 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
 
 import scripted
 from fp8_server.cli import flags, logs, tgi_flags
-from fp8_server.cli.serve import listening_address
+from fp8_server.cli.serve import ensure_writable_kernel_cache, listening_address
 
 
 def test_a_tgi_manifest_works_with_flags_winning_over_variables(launch_scripted, scripted_folder):
@@ -153,3 +155,15 @@ def test_log_level_takes_tgis_values_and_refuses_others(monkeypatch):
     monkeypatch.setenv("LOG_LEVEL", "loud")
     with pytest.raises(ValueError, match="Use debug"):
         logs.level_from_environment()
+
+
+def test_a_kernel_cache_that_cannot_be_written_is_replaced_with_a_warning(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "usable"))
+    ensure_writable_kernel_cache()
+    assert (os.environ["TRITON_CACHE_DIR"], caplog.text) == (str(tmp_path / "usable"), "")
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", f"{__file__}/under-a-file")
+    ensure_writable_kernel_cache()
+    assert Path(os.environ["TRITON_CACHE_DIR"]).parent == tmp_path
+    assert "compiled anew" in caplog.text
