@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from fp8 import hardware
+from fp8.dispatch import forget_choices
+
 if not torch.cuda.is_available():
     # Read when a kernel is defined, so it must be set before any kernel module is imported.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -23,3 +26,17 @@ def pytest_runtest_setup(item):
 def device():
     """The GPU if there is one. Otherwise the CPU, where Triton's interpreter runs the kernels."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Call with a `Hardware` to make dispatch and the kernels choose what they would choose there."""
+
+    def switch(pretended):
+        monkeypatch.setattr(hardware, "_detect", lambda device: pretended)
+        forget_choices()
+
+    forget_choices()
+    yield switch
+    monkeypatch.undo()
+    forget_choices()

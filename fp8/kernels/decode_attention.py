@@ -108,7 +108,7 @@ def _attend_part_kernel(
         rows = page_rows(pages, tl.load(page_table + page), head)
         positions = page * pages.TOKENS + tl.arange(0, pages.TOKENS)
         held = (positions < length) & (positions >= first) if WINDOW > 0 else positions < length
-        keys = widen(load_rows(pages, pages.keys, rows, held), "e4m3fn", query.dtype)
+        keys = widen(load_rows(pages, pages.key_store, rows, held), "e4m3fn", query.dtype)
         scores = tl.dot(query, keys.T) * factor[:, None]
         if pages.SCALES == "token":
             # A value's scale joins its weight through the exponent. As a factor it would underflow float16.
@@ -118,7 +118,7 @@ def _attend_part_kernel(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)[:, None]
         totals = totals * decay + (weights * (1.0 / value_scales)[None, :] if pages.SCALES == "token" else weights)
-        values = widen(load_rows(pages, pages.values, rows, held), "e4m3fn", query.dtype)
+        values = widen(load_rows(pages, pages.value_store, rows, held), "e4m3fn", query.dtype)
         sums = tl.dot(weights.to(query.dtype), values, sums * decay)
         peak = new_peak
 

@@ -26,8 +26,15 @@ def warps_for(elements: int, per_thread: int) -> int:
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
+def await_inputs(EARLY: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
     # Every program must call this before its first load or store: later kernels rely on the chain of waits.
+    if RELEASE:
+        release_next_kernel(EARLY)
+    if EARLY:
+        gdc_wait()
+
+
+@triton.jit
+def release_next_kernel(EARLY: tl.constexpr) -> None:
     if EARLY:
         gdc_launch_dependents()
-        gdc_wait()

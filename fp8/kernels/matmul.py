@@ -11,7 +11,7 @@ from torch import Tensor
 from fp8.backends.base import ProductSpec
 from fp8.hardware import Hardware, hardware_of
 from fp8.kernels.codes import as_argument, format_name, widen
-from fp8.kernels.launch import await_inputs, launch_options, power_of_two_above
+from fp8.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel
 from fp8.product import Product
 from fp8.rounding import Activations
 from fp8.scaled_tensor import Granularity, ScaledTensor
@@ -146,7 +146,7 @@ def _matmul_kernel(
     x_rows = x + safe_m.to(tl.int64) * K + split * SHARE
     if PREFETCH > 0:
         _prefetch(w_rows, PREFETCH)
-    await_inputs(EARLY)
+    await_inputs(EARLY, RELEASE=False)
 
     # The weight's scales are stored by rows and the input's by columns.
     if W_BLOCK_ROWS > 0:
@@ -181,6 +181,8 @@ def _matmul_kernel(
             sums += partial
         else:
             sums = _dot(w_tile, x_tile, sums)
+    # Not sooner: the next product's prefetch should fill the time in which small kernels leave the memory idle.
+    release_next_kernel(EARLY)
 
     if W_BLOCK_COLS == 0:
         sums *= tl.load(w_scale)[:, None]

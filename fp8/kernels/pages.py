@@ -13,8 +13,8 @@ from fp8.kv_cache import PAGE_SIZE, KvCache
 
 
 class Pages(NamedTuple):
-    keys: Any
-    values: Any
+    key_store: Any
+    value_store: Any  # Not "values", which Triton's tuples use for themselves.
     key_scales: Any
     value_scales: Any
     SCALES: tl.constexpr  # "none", "head" or "token".
@@ -64,10 +64,10 @@ def _dequantize_kernel(pages: Pages, context_pages: tl.tensor, out: tl.tensor, E
     rows = page_rows(pages, tl.load(context_pages + 2 * index), head)
     held = tokens < tl.load(context_pages + 2 * index + 1)
     for kind in tl.static_range(2):
-        tile = load_rows(pages, pages.values if kind else pages.keys, rows, held)
+        tile = load_rows(pages, pages.value_store if kind else pages.key_store, rows, held)
         if pages.SCALES != "none":
             scales = pages.value_scales if kind else pages.key_scales
             scale = tl.load(scales + head) if pages.SCALES == "head" else tl.load(scales + rows, held, 0.0)[:, None]
             tile = (widen(tile, "e4m3fn", tl.float32) * scale).to(out.dtype.element_ty)
-        out_rows = ((kind * pages.HEADS + head).to(tl.int64) * tl.num_programs(0) + index) * pages.TOKENS + tokens
+        out_rows = ((head + kind * pages.HEADS).to(tl.int64) * tl.num_programs(0) + index) * pages.TOKENS + tokens
         tl.store(out + out_rows[:, None] * pages.BLOCK + tl.arange(0, pages.BLOCK)[None, :], tile)

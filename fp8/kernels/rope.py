@@ -81,8 +81,8 @@ def _rope_append_kernel(
     tl.store(places, query_low.to(queries.dtype.element_ty), mask)
     tl.store(places + HALF, query_high.to(queries.dtype.element_ty), mask)
     if slot >= 0:
-        _append(pages, pages.keys, pages.key_scales, slot, kv_heads, dims, key_low, key_high)
-        _append(pages, pages.values, pages.value_scales, slot, kv_heads, dims, value_low, value_high)
+        _append(pages, pages.key_store, pages.key_scales, slot, kv_heads, dims, key_low, key_high)
+        _append(pages, pages.value_store, pages.value_scales, slot, kv_heads, dims, value_low, value_high)
 
 
 @triton.jit

@@ -78,7 +78,7 @@ def _map_rows_kernel(
     mask = columns < target.COLS
     values = load_row(source, columns, mask)
     if GATED:
-        values *= tl.sigmoid(values) * load_row(source, target.COLS + columns, mask)
+        values *= tl.sigmoid(values) * load_row(source, columns + target.COLS, mask)
     store_row(target, values, first_column)
 
 

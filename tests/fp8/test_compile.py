@@ -1,0 +1,26 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from numerics import GPUS
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_every_kernel_compiles_and_fits_in_shared_memory(arch):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, ROOT / "tests/support/compile_kernels.py", arch]
+
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr[-3000:]
+    compiled = [json.loads(line) for line in result.stdout.splitlines()]
+    sources = "".join(path.read_text() for folder in ("fp8", "server") for path in (ROOT / folder).rglob("*.py"))
+    assert {kernel["name"] for kernel in compiled} == set(re.findall(r"^def (_\w+_kernel)\(", sources, re.MULTILINE))
+    assert [kernel for kernel in compiled if kernel["shared"] > GPUS[arch].shared_memory] == []

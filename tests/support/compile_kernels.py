@@ -1,0 +1,97 @@
+"""Compiles, with no GPU, the kernel variants that one GPU would use. Prints each as a line of JSON.
+
+It is a script because Triton's interpreter, which the other tests use, cannot be switched off within a process.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fp8 import Fp8Linear, dispatch, fp8_quantize, hardware, kernels
+from fp8.linear import BoundLinear
+from fp8.product import Product
+from fp8.reference import Norm
+from fp8_server.engine.messages import Sampling
+from fp8_server.engine.sampling import kernels as sampling
+from fp8_server.engine.sampling.rules import Rules
+from numerics import E4M3, E5M2, FNUZ, GPUS, randn
+from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
+
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
+
+
+class Driver:
+    def __init__(self, arch):
+        self.target = GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch[3:]), 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_launching(arch):
+    triton.runtime.driver.set_active(Driver(arch))
+    hardware._detect = lambda device: GPUS[arch]
+    dispatch._trial_failure = lambda *_: None
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}), flush=True)
+
+    triton.JITFunction.run = compile_only
+
+
+def products_and_rows():
+    block = {"activations": (1, 128), "power_of_two": True}
+    for granularity, dtype, options, row_counts in (
+        ("row", E4M3, {"scale_upper_bound": 1200}, (1, 64, 200)),
+        ("tensor", E4M3, {"input_scale": 0.5}, (1,)),
+        ((128, 128), E4M3, block, (1, 200)),
+        ("row", E4M3, {"activations": None}, (64, 200)),
+        ("row", FNUZ, {}, (64,)),
+        ("row", E5M2, {}, (1,)),
+    ):
+        weight = fp8_quantize(randn(512, 1024), granularity=granularity, dtype=dtype)
+        layer = BoundLinear(Fp8Linear(weight, randn(512), backend="triton", **options), BF16)
+        for rows in row_counts:
+            product = layer.multiply(kernels.quantize(randn(rows, 1024).to(BF16), layer.rounding))
+        if dtype == E4M3:
+            kernels.swiglu(product, BF16, layer.rounding)
+            kernels.add_norm(randn(rows, 512).to(BF16), product, Norm(randn(512).to(BF16), 1e-5), layer.rounding)
+
+
+def attention():
+    rounding = BoundLinear(Fp8Linear(fp8_quantize(randn(16, 16)), backend="triton"), BF16).rounding
+    for kind, size, window in (("per-token", 128, None), ("stored", 80, 100), ("16-bit", 256, None)):
+        for shapes in ([(5, 1)], [(5, 1), (0, 40)]):
+            spans, pages = scattered_spans(shapes)
+            cache, batch = poisoned_cache(kind, pages, 2, size, BF16, CPU), batch_of(spans, 2, CPU)
+            qkv = Product(randn(1, len(batch.slots), 12 * size).to(BF16))
+            norms = (Norm(randn(size).to(BF16), 1e-6),) * 2 if window else None
+            queries = kernels.rope_append(qkv, random_rotary(64, size, CPU), norms, cache, batch)
+            kernels.attend(queries, cache, batch, window, rounding)
+
+
+def sampler():
+    scores, rules = randn(2, 128256), Rules.of([Sampling(temperature=1.0)] * 2, [0, 0], 128256, CPU)
+    sampling.truncate(scores, rules)
+    for given in (rules, None):
+        sampling.draw(scores, given, torch.empty(2, dtype=torch.int32))
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(sys.argv[1])
+    products_and_rows()
+    attention()
+    sampler()

@@ -1,0 +1,42 @@
+"""Caches and batches for testing attention."""
+
+import random
+from array import array
+
+import torch
+
+from fp8.batch import AttentionBatch, Span, attention_tables, upload
+from fp8.kv_cache import PAGE_SIZE, KvCache
+from numerics import randn
+
+
+def poisoned_cache(kind, pages, kv_heads, size, dtype, device):
+    """A cache of kind "16-bit", "stored" or "per-token", full of NaN."""
+    stored = tuple(torch.linspace(low, 2 * low, kv_heads, device=device) for low in (0.05, 0.2))
+    cache = KvCache.allocate(
+        pages, kv_heads, size, dtype, device, fp8=kind != "16-bit", stored_scales=stored if kind == "stored" else None
+    )
+    for tensor in (cache.keys, cache.values, *([cache.key_scales, cache.value_scales] * cache.scales_per_token)):
+        tensor.view(torch.uint8).fill_(0xFF)
+    return cache
+
+
+def scattered_spans(shapes, spare_pages=2):
+    """Spans for (start, length) pairs on shuffled pages, and the number of pages to allocate."""
+    counts = [-(-(start + length) // PAGE_SIZE) for start, length in shapes]
+    pages = list(range(sum(counts) + spare_pages))
+    total = len(pages)
+    random.Random(0).shuffle(pages)
+    return [
+        Span(*shape, array("i", [pages.pop() for _ in range(n)])) for shape, n in zip(shapes, counts, strict=True)
+    ], total
+
+
+def batch_of(spans, kv_heads, device, padding=0):
+    decode_rows = sum(span.length == 1 for span in spans) + padding
+    return AttentionBatch(spans, **upload(attention_tables(spans, decode_rows, kv_heads), device))
+
+
+def random_rotary(positions, size, device):
+    angles = randn(positions, size // 2, seed=7) * 3
+    return torch.cat((angles.cos(), angles.sin()), dim=1).to(device)
