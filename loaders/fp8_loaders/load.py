@@ -18,7 +18,7 @@ _SCALE_ALIGNMENT = 64  # In floats. 256 bytes, as a tensor of its own would have
 
 def load_weights(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWeights:
     """FP8 codes keep their stored format, scales are float32, and everything else is cast to `dtype`."""
-    if plan.nbytes(dtype) > free_bytes(device):
+    if plan.least_memory(device, dtype) > free_bytes(device):
         raise _too_little_memory(plan, device, dtype, free_bytes(device))
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())  # Other threads have another current device.
@@ -97,9 +97,9 @@ def _transfers(product: ProductPlan, linear: LinearWeights) -> list[Transfer]:
 
 
 def _too_little_memory(plan: LoadPlan, device: torch.device, dtype: torch.dtype, free: int) -> CheckpointError:
-    quantized = any(product.scheme for product in plan.products())
+    can_shrink = device.type != "cpu" and not any(product.scheme for product in plan.products())
     return CheckpointError(
-        f"The weights of {plan.checkpoint.name} need {format_bytes(plan.nbytes(dtype))} and a little room to load, "
+        f"The weights of {plan.checkpoint.name} need at least {format_bytes(plan.least_memory(device, dtype))}, "
         f"but {device} has {format_bytes(free)} of memory free. Free some, "
-        f"{'' if quantized else 'pass --quantize fp8, '}or choose a smaller model."
+        f"{'pass --quantize fp8, ' if can_shrink else ''}or choose a smaller model."
     )

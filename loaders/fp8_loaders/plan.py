@@ -41,6 +41,11 @@ class LoadPlan:
         others = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
         return others * dtype.itemsize + sum(product.nbytes(dtype) for product in self.products())
 
+    def least_memory(self, device: torch.device, dtype: torch.dtype) -> int:
+        """What running the weights takes at least: a CPU keeps a widened copy of the codes beside them."""
+        codes = sum(product.shape.numel() for product in self.products() if product.scheme)
+        return self.nbytes(dtype) + (codes * dtype.itemsize if device.type == "cpu" else 0)
+
 
 def read_contents(checkpoint: Checkpoint) -> tuple[Headers, Dialect]:
     """What can be known and checked without a model's layout."""

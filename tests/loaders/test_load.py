@@ -141,11 +141,18 @@ def test_loading_works_in_inference_mode():
     assert torch.equal(loaded.tensors["model.norm.weight"], Draft().tensors["model.norm.weight"].float())
 
 
-def test_too_little_memory_is_reported_with_both_sizes_and_a_cure(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "device_name", "message"),
+    [
+        ("base-bf16", "cuda", r"at least 1\.7 MB, but cuda has 1\.0 MB of memory free.*--quantize fp8"),
+        ("ct-static", "cpu", r"at least 2\.5 MB, but cpu has 1\.0 MB"),  # It would fit, but not once widened.
+    ],
+)
+def test_too_little_memory_is_reported_with_both_sizes_and_a_cure(monkeypatch, name, device_name, message):
     monkeypatch.setattr(load, "free_bytes", lambda device: 1_000_000)
 
-    with pytest.raises(CheckpointError, match=r"need 1\.7 MB .* has 1\.0 MB of memory free.*--quantize fp8"):
-        weights_of(CHECKPOINTS / "base-bf16", dtype=torch.bfloat16)
+    with pytest.raises(CheckpointError, match=message):
+        weights_of(CHECKPOINTS / name, device_name, torch.bfloat16)
 
 
 def test_a_file_that_shrinks_after_planning_is_an_error_and_not_a_crash(tmp_path):

@@ -47,7 +47,7 @@ def served_logits(folder, device):
 
 
 def limit(device):
-    """About twenty roundings of float16, or float32's with room to spare. A window that is one off costs 0.1."""
+    """About twenty roundings of float16, or float32's with room to spare."""
     return 1e-4 if device.type == "cpu" else 0.01
 
 

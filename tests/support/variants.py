@@ -51,7 +51,7 @@ def mistral(draft):
 
 @variant
 def unequal_input_scales(draft):
-    calibrated(draft, factors={K: 1 / 16, V: 1 / 4})
+    calibrated(draft, factors={K: 1 / 8, V: 2})
 
 
 @variant

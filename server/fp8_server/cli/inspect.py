@@ -78,6 +78,6 @@ def _summary(options: EngineOptions) -> dict[str, Any]:
         kv_cache_dtype=options.kv_cache_dtype,
     )
     # Only a warning: a model is often inspected on another machine than the one that will serve it.
-    if summary["weight_bytes"] > (free := free_bytes(device)):
+    if summary["least_memory_bytes"] > (free := free_bytes(device)):
         summary["warnings"].append(f"The weights do not fit here: {device} has {format_bytes(free)} of memory free.")
     return summary

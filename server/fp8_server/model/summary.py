@@ -78,6 +78,7 @@ def summarize(
         "kv_cache": kv_cache,
         "skipped": dict(plan.skipped),
         "weight_bytes": plan.nbytes(dtype),
+        "least_memory_bytes": plan.least_memory(device, dtype),
         "warnings": warnings,
     }
 
@@ -149,7 +150,10 @@ def render(summary: dict[str, Any]) -> str:
     for reason, names in _grouped((reason, name) for name, reason in summary["skipped"].items()).items():
         rows.append(("Skipped", f"{some_of(names)}: {reason}"))
     weights, per_token = format_bytes(summary["weight_bytes"]), format_bytes(kv_cache["bytes_per_token"])
-    rows.append(("Memory", f"{weights} of weights on {summary['device']}, and {per_token} for each cached token"))
+    weights += f" of weights on {summary['device']}"
+    if summary["least_memory_bytes"] > summary["weight_bytes"]:
+        weights += f" (at least {format_bytes(summary['least_memory_bytes'])} once widened)"
+    rows.append(("Memory", f"{weights}, and {per_token} for each cached token"))
     rows += [("Warning", warning) for warning in summary["warnings"]]
     return "\n".join(_row(label, text) for label, text in rows)
 
