@@ -61,7 +61,6 @@ class _Server(uvicorn.Server):
         loop.add_signal_handler(signal.SIGINT, self._stop, "the server was interrupted", 128 + signal.SIGINT)
         self._engine.listen(self._service.dispatcher.on_report, self._on_engine_exit)
         gc.freeze()  # Or each full collection would walk every imported module, and pause all streams.
-        gc.set_threshold(20_000)  # One step of a full batch makes more short-lived objects than the default of 700.
         await self.serve([listener])
         return self._status
 

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _EXIT_SECONDS = 10
+# On a CPU, torch keeps a 16-bit kernel for each of the last 1024 shapes, and batches have ever new ones: over 700 MB.
+_ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 def load_engine(options: EngineOptions) -> "Engine":
@@ -43,7 +45,7 @@ class EngineProcess:
                 [sys.executable, "-P", "-c", f"from {__name__} import _main; _main({theirs.fileno()})"],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=_ENVIRONMENT | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         finally:
             theirs.close()
