@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8.batch import AttentionBatch
+from fp8.hardware import hardware_of
 from fp8.kernels.codes import widen
 from fp8.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
 from fp8.kernels.operands import Output, Target, store_row
@@ -38,7 +39,8 @@ def attend_single_tokens(
         math.log2(math.e) / math.sqrt(size),
         window or 0,
         group,
-        max(power_of_two_above(group), 16),
+        max(power_of_two_above(group), 8),
+        hardware_of(queries.device).capability > 0,
         num_warps=WARPS * max(block // 128, 1),
         num_stages=STAGES,
         **options,
@@ -72,6 +74,7 @@ def _attend_part_kernel(
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
+    ON_NVIDIA: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """For the queries of one KV head: the weighted mean of a part's values, and log2 of its total weight."""
@@ -86,50 +89,93 @@ def _attend_part_kernel(
     first_page = first // pages.TOKENS
     page_count = tl.cdiv(length, pages.TOKENS) - first_page
 
+    # Queries are columns throughout: as the narrow operand of each product, their padding costs half as much.
     members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, pages.BLOCK)
     heads = head * GROUP + members
-    mask = (members < GROUP)[:, None] & (dims < pages.SIZE)[None, :]
+    mask = (members < GROUP)[None, :] & (dims < pages.SIZE)[:, None]
     query_rows = row.to(tl.int64) * pages.HEADS * GROUP + heads
-    query = tl.load(queries + query_rows[:, None] * pages.SIZE + dims[None, :], mask, 0.0)
+    query = tl.load(queries + query_rows[None, :] * pages.SIZE + dims[:, None], mask, 0.0)
     factor = tl.full((GROUP_BLOCK,), 1.0, tl.float32) * score_scale
-    if pages.SCALES != "none":
+    CODED: tl.constexpr = pages.SCALES != "none"
+    if CODED:
         # Codes widen fastest to float16. Dividing by a power of two brings a query into its range, exactly.
-        magnitude = tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 1), 1e-30)
-        unit = (magnitude.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        query = (query.to(tl.float32) * (256.0 / unit)[:, None]).to(tl.float16)
-        factor *= unit * (1.0 / 256.0)
+        _, inverse = _exponent(tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 0), 1e-30) * (1.0 / 256.0))
+        query = (query.to(tl.float32) * inverse[None, :]).to(tl.float16)
+        factor /= inverse
     if pages.SCALES == "head":
         factor *= tl.load(pages.key_scales + head)
 
     peak = tl.full((GROUP_BLOCK,), -1e30, tl.float32)
-    totals = tl.zeros((GROUP_BLOCK, pages.TOKENS), tl.float32)
-    sums = tl.zeros((GROUP_BLOCK, pages.BLOCK), tl.float32)
+    totals = tl.zeros((pages.TOKENS, GROUP_BLOCK), tl.float32)
+    sums = tl.zeros((pages.BLOCK // 2 if CODED else pages.BLOCK, GROUP_BLOCK), tl.float32)
+    odd_sums = tl.zeros_like(sums)
     for page in range(first_page + page_count * index // count, first_page + page_count * (index + 1) // count):
         rows = page_rows(pages, tl.load(page_table + page), head)
         positions = page * pages.TOKENS + tl.arange(0, pages.TOKENS)
         held = (positions < length) & (positions >= first) if WINDOW > 0 else positions < length
-        keys = widen(load_rows(pages, pages.key_store, rows, held), "e4m3fn", query.dtype)
-        scores = tl.dot(query, keys.T) * factor[:, None]
+        # A key that is not held may be NaN, but it spoils only its own score, which is replaced below.
+        keys = widen(load_rows(pages, pages.key_store, rows, None), "e4m3fn", query.dtype)
+        scores = tl.dot(keys, query) * factor[None, :]
         if pages.SCALES == "token":
-            # A value's scale joins its weight through the exponent. As a factor it would underflow float16.
-            value_scales = tl.load(pages.value_scales + rows, held, 1.0)
-            scores = scores * tl.load(pages.key_scales + rows, held, 0.0)[None, :] + tl.log2(value_scales)[None, :]
-        scores = tl.where(held[None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)[:, None]
-        totals = totals * decay + (weights * (1.0 / value_scales)[None, :] if pages.SCALES == "token" else weights)
-        values = widen(load_rows(pages, pages.value_store, rows, held), "e4m3fn", query.dtype)
-        sums = tl.dot(weights.to(query.dtype), values, sums * decay)
+            # A value's scale would underflow a float16 weight, so its exponent joins the score instead.
+            value_scales = tl.load(pages.value_scales + rows, held, 0.0)[:, None]
+            exponents, inverses = _exponent(value_scales)
+            scores = scores * tl.load(pages.key_scales + rows)[:, None] + exponents
+        scores = tl.where(held[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 0))
+        weights, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
         peak = new_peak
+        if pages.SCALES == "token":
+            totals, weights = totals * decay + weights * inverses, weights * (value_scales * inverses)
+        else:
+            totals = totals * decay + weights
+        if CODED:
+            values, odd_values = _load_value_pairs(pages, rows, held, ON_NVIDIA)
+            odd_sums = tl.dot(odd_values, weights.to(query.dtype), odd_sums * decay)
+        else:
+            values = load_rows(pages, pages.value_store, rows, held).T
+        sums = tl.dot(values, weights.to(query.dtype), sums * decay)
 
     # A window can leave a part with no tokens, and so with no weight.
-    total = tl.sum(totals, 1)
-    mean = sums * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
+    total = tl.sum(totals, 0)
+    mean = (tl.interleave(sums.T, odd_sums.T) if CODED else sums.T) * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
     if pages.SCALES == "head":
         mean *= tl.load(pages.value_scales + head)
     out_rows = part.to(tl.int64) * pages.HEADS * GROUP + heads
     tl.store(means + out_rows[:, None] * pages.BLOCK + dims[None, :], mean, (members < GROUP)[:, None])
     tl.store(log_weights + out_rows, peak + tl.log2(total), members < GROUP)
+
+
+@triton.jit
+def _exponent(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """floor(log2(x)), and two to minus that power, read off the bits."""
+    biased = x.to(tl.int32, bitcast=True) >> 23
+    return (biased - 127).to(tl.float32), ((254 - biased) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _load_value_pairs(
+    pages: Pages, rows: tl.tensor, held: tl.tensor, ON_NVIDIA: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd features of a page's values, each float16 [BLOCK / 2, TOKENS].
+
+    Hardware transposes 16-bit elements on their way to the tensor cores, but would fetch bytes one at a time.
+    """
+    CODE: tl.constexpr = pages.value_store.dtype.element_ty
+    columns = tl.arange(0, pages.BLOCK // 2)[None, :]
+    places = pages.value_store.to(tl.pointer_type(tl.uint16)) + rows[:, None] * (pages.SIZE // 2) + columns
+    pairs = tl.load(places, held[:, None] & (columns < pages.SIZE // 2), 0).T
+    if ON_NVIDIA and CODE.is_fp8():
+        unpack: tl.constexpr = """{
+            .reg .b32 sorted; .reg .b16 even, odd;
+            prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;
+            cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd;
+        }"""
+        even, odd = tl.inline_asm_elementwise(unpack, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, pack=2)
+    else:
+        even = widen(pairs.to(tl.uint8).to(CODE, bitcast=True), "e4m3fn", tl.float16)
+        odd = widen((pairs >> 8).to(tl.uint8).to(CODE, bitcast=True), "e4m3fn", tl.float16)
+    return even, odd
 
 
 @triton.jit

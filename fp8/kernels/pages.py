@@ -50,9 +50,11 @@ def page_rows(pages: Pages, page: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_rows(pages: Pages, store: tl.tensor, rows: tl.tensor, held: tl.tensor) -> tl.tensor:
-    """[TOKENS, BLOCK] of `store`. What is not held is never read, since it may be NaN."""
+    """[TOKENS, BLOCK] of `store`. Given `held`, other tokens are zeros and not whatever the page has there."""
     dims = tl.arange(0, pages.BLOCK)[None, :]
-    mask = held[:, None] if pages.SIZE == pages.BLOCK else held[:, None] & (dims < pages.SIZE)
+    mask = dims < pages.SIZE
+    if held is not None:
+        mask &= held[:, None]
     return tl.load(store + rows[:, None] * pages.SIZE + dims, mask, 0.0)
 
 
