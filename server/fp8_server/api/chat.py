@@ -146,11 +146,12 @@ class Chat(OpenAiTranslation):
         prompt = await self._prompt(with_tools=True)
         service.token_budget(prompt, self._max_tokens, "max_tokens")
         picks = await self._pick_functions(generation, prompt)
-        prompts = {None: await self._prompt(with_tools=False)} if None in picks else dict[str | None, list[int]]()
+        plain_prompt = await self._prompt(with_tools=False) if None in picks else []
+        prompts: dict[str, list[int]] = {}
         jobs = []
         for index, function in enumerate(picks):
             if function is None:
-                jobs.append(self.job(prompts[None], index, self._max_tokens))
+                jobs.append(self.job(plain_prompt, index, self._max_tokens))
                 continue
             if function.name not in prompts:
                 prompts[function.name] = prompt + await service.encode(opening(function.name), add_special_tokens=False)

@@ -26,25 +26,25 @@ class Grammar(Body):
 
 
 class Parameters(Body):
-    max_new_tokens: TokenCount | None = Field(None, description="By default, the rest of the context.")
+    max_new_tokens: TokenCount | None = Field(default=None, description="By default, the rest of the context.")
     do_sample: bool = False
-    temperature: float = Field(1.0, gt=0, le=MAX_TEMPERATURE)
+    temperature: float = Field(default=1.0, gt=0, le=MAX_TEMPERATURE)
     top_k: TokenCount | None = None
     top_p: Probability | None = None
     typical_p: Probability | None = None
     repetition_penalty: RepetitionPenalty = 1.0
     frequency_penalty: Penalty = 0.0
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
-    stop: Items[StopText] = Field([])
-    truncate: TokenCount | None = Field(None, description="Keep only this many of the prompt's last tokens.")
+    stop: Items[StopText] = Field(default=[])
+    truncate: TokenCount | None = Field(default=None, description="Keep only this many of the prompt's last tokens.")
     return_full_text: bool | None = None
     details: bool = False
     decoder_input_details: bool = False
-    top_n_tokens: int = Field(0, ge=0, lt=2**32)
+    top_n_tokens: int = Field(default=0, ge=0, lt=2**32)
     best_of: TokenCount = 1
     grammar: Grammar | None = None
-    watermark: bool = Field(False, description="Accepted, without effect.")
-    adapter_id: str | None = Field(None, description="Accepted, without effect.")
+    watermark: bool = Field(default=False, description="Accepted, without effect.")
+    adapter_id: str | None = Field(default=None, description="Accepted, without effect.")
 
     @property
     def samples(self) -> bool:

@@ -24,7 +24,7 @@ class FunctionName(Body):
 class Function(FunctionName):
     description: str | None = None
     parameters: dict[str, Any] = Field(
-        {"type": "object", "properties": {}}, validation_alias=AliasChoices("parameters", "arguments")
+        default={"type": "object", "properties": {}}, validation_alias=AliasChoices("parameters", "arguments")
     )
 
     def arguments_grammar(self) -> str:
