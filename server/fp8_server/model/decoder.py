@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fp8.batch import AttentionBatch
 from fp8.kv_cache import KvCache, page_bytes
-from fp8.ops import ops_for
+from fp8.ops import Ops, ops_for
 from fp8.product import Product
 from fp8.reference import Norm
+from fp8.rounding import Activations
 from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.config import DecoderConfig
 from fp8_server.model.projection import Dense, Projection, build_projection
@@ -29,6 +30,44 @@ class Layer:
     gate_up: Projection
     down: Projection
 
+    def before_attention(
+        self, ops: Ops, residual: Tensor, update: Product | None, rotary: Tensor, cache: KvCache, batch: AttentionBatch
+    ) -> Tensor:
+        """Add the previous layer's `update` to `residual`, cache the keys and values, and return the queries."""
+        x = ops.add_norm(residual, update, self.attention_norm, self.qkv.rounding)
+        return ops.rope_append(self.qkv.multiply(x), rotary, self.qk_norms, cache, batch)
+
+    def after_attention(self, ops: Ops, residual: Tensor, attended: Activations) -> Product:
+        """Add attention's output to `residual`, and return the MLP's, which is still to be added."""
+        x = ops.add_norm(residual, self.output.multiply(attended), self.mlp_norm, self.gate_up.rounding)
+        return self.down.multiply(ops.swiglu(self.gate_up.multiply(x), residual.dtype, self.down.rounding))
+
+
+def build_layer(
+    config: DecoderConfig, weights: LoadedWeights, index: int, dtype: torch.dtype, backend: str, weight_only: bool
+) -> Layer:
+    """`weights` need hold no more than this layer."""
+    layer = f"model.layers.{index}"
+
+    def norm(name: str) -> Norm:
+        return Norm(weights.tensors[f"{layer}.{name}.weight"], config.norm_eps)
+
+    def projection(name: str) -> Projection:
+        return build_projection(weights.linears[f"{layer}.{name}"], dtype, backend, weight_only)
+
+    scales = weights.kv_scales.get(f"{layer}.self_attn")
+    return Layer(
+        attention_norm=norm("input_layernorm"),
+        qkv=projection("qkv"),
+        qk_norms=(norm("self_attn.q_norm"), norm("self_attn.k_norm")) if config.qk_norm else None,
+        kv_scales=(scales.key, scales.value) if scales else None,
+        window=config.windows[index],
+        output=projection("output"),
+        mlp_norm=norm("post_attention_layernorm"),
+        gate_up=projection("gate_up"),
+        down=projection("down"),
+    )
+
 
 class Decoder:
     def __init__(
@@ -39,31 +78,13 @@ class Decoder:
         self.device, self.dtype = self._embeddings.device, self._embeddings.dtype
         self._ops = ops_for(self.device)
         self._rotary = rotary_table(config, positions).to(self.device)
-
-        def norm(name: str) -> Norm:
-            return Norm(weights.tensors[f"{name}.weight"], config.norm_eps)
-
-        def projection(name: str) -> Projection:
-            return build_projection(weights.linears[name], self.dtype, backend, weight_only)
-
-        def layer(name: str, window: int | None) -> Layer:
-            attention = f"{name}.self_attn"
-            scales = weights.kv_scales.get(attention)
-            return Layer(
-                attention_norm=norm(f"{name}.input_layernorm"),
-                qkv=projection(f"{name}.qkv"),
-                qk_norms=(norm(f"{attention}.q_norm"), norm(f"{attention}.k_norm")) if config.qk_norm else None,
-                kv_scales=(scales.key, scales.value) if scales else None,
-                window=window,
-                output=projection(f"{name}.output"),
-                mlp_norm=norm(f"{name}.post_attention_layernorm"),
-                gate_up=projection(f"{name}.gate_up"),
-                down=projection(f"{name}.down"),
-            )
-
-        self.layers = [layer(f"model.layers.{index}", window) for index, window in enumerate(config.windows)]
-        self._final_norm = norm("model.norm")
-        self._head = projection("lm_head") if "lm_head" in weights.linears else Dense(self._embeddings, None)
+        self.layers = [
+            build_layer(config, weights, index, self.dtype, backend, weight_only) for index in range(config.layers)
+        ]
+        self._final_norm = Norm(weights.tensors["model.norm.weight"], config.norm_eps)
+        self._head: Projection = Dense(self._embeddings, None)
+        if "lm_head" in weights.linears:
+            self._head = build_projection(weights.linears["lm_head"], self.dtype, backend, weight_only)
 
     def forward(
         self, token_ids: Tensor, batch: AttentionBatch, caches: Sequence[KvCache], wanted: Tensor | None = None
@@ -73,8 +94,7 @@ class Decoder:
         residual = self._embeddings.index_select(0, token_ids)
         update: Product | None = None
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = ops.add_norm(residual, update, layer.attention_norm, layer.qkv.rounding)
-            queries = ops.rope_append(layer.qkv.multiply(x), self._rotary, layer.qk_norms, cache, batch)
+            queries = layer.before_attention(ops, residual, update, self._rotary, cache, batch)
             if wanted is None or layer is not self.layers[-1]:
                 x = ops.attend(queries, cache, batch, layer.window, layer.output.rounding)
             elif len(wanted):
@@ -84,8 +104,7 @@ class Decoder:
                 x, residual = ops.quantize(attended[wanted], layer.output.rounding), residual[wanted]
             else:
                 return residual[:0]
-            x = ops.add_norm(residual, layer.output.multiply(x), layer.mlp_norm, layer.gate_up.rounding)
-            update = layer.down.multiply(ops.swiglu(layer.gate_up.multiply(x), self.dtype, layer.down.rounding))
+            update = layer.after_attention(ops, residual, x)
         hidden = ops.add_norm(residual, update, self._final_norm, None)
         assert isinstance(hidden, Tensor)
         return hidden
