@@ -11,9 +11,9 @@ from pathlib import Path
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fp8_server.api.app import create_app
+from fp8_server.api.connections import protocol_for
 from fp8_server.api.jobs import Vocabulary
 from fp8_server.api.service import Service
 from fp8_server.api.settings import Settings
@@ -22,7 +22,6 @@ from fp8_server.engine.process import EngineProcess
 
 logger = logging.getLogger(__name__)
 
-_IDLE_CONNECTION_SECONDS = 75  # Longer than load balancers keep theirs, so that they never reuse a closed one.
 _LAST_WORDS_SECONDS = 2  # For error replies to go out once the requests have been ended.
 
 
@@ -34,21 +33,31 @@ def serve(engine: EngineProcess, listener: socket.socket, settings: Settings) ->
     early = Vocabulary(folder) if (folder / "tokenizer.json").is_file() else None
     info = engine.wait_until_ready()
     with contextlib.closing(Service(engine, info, early or Vocabulary(info.folder), settings)) as service:
+        _listen(listener)
         return uvloop.run(_Server(service, engine).run_until_stopped(listener))
+
+
+def _listen(listener: socket.socket) -> None:
+    """Binding reserves nothing, so a server that started at the same time may have taken the port since."""
+    try:
+        listener.listen()
+    except OSError as error:
+        port = listener.getsockname()[1]
+        raise ValueError(f"Cannot listen on port {port}: {error.strerror}. Change --port.") from None
 
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, engine: EngineProcess) -> None:
         config = uvicorn.Config(
             create_app(service),
-            http=_protocol(service.settings.stall_seconds),
+            http=protocol_for(service.settings),
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=service.settings.idle_seconds,
         )
         super().__init__(config)
         self._service = service
@@ -94,21 +103,3 @@ class _Server(uvicorn.Server):
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
-
-
-def _protocol(stall_seconds: float) -> type[asyncio.Protocol]:
-    class DropsStalledReaders(HttpToolsProtocol):
-        """A client that stops reading is treated as one that left, which frees its work and its backlog."""
-
-        _deadline: asyncio.TimerHandle | None = None
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._deadline = self.loop.call_later(stall_seconds, self.transport.abort)
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            if self._deadline:
-                self._deadline.cancel()
-
-    return DropsStalledReaders

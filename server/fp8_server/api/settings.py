@@ -23,4 +23,5 @@ class Settings:
     termination_seconds: float = 90
     max_queued_tokens: int = 4_000_000  # Prompt tokens that wait for their first step.
     stall_seconds: float = 30  # How long a client may take to send its body, or leave our reply unread.
+    idle_seconds: int = 75  # Until a request's headers are in. Longer than load balancers keep an idle connection.
     keep_alive_seconds: float = 15  # Between comments on an idle stream.
