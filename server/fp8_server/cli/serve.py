@@ -106,8 +106,9 @@ def serve(
     max_input_tokens = max_input_tokens or max_input_length
     _check_token_limits(max_input_tokens, max_total_tokens, max_batch_total_tokens)
     flags.check_memory_fraction(cuda_memory_fraction)
-    if api_key == "":
-        raise ValueError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
+    # typer takes an empty variable for an absent one, and a secret that failed to load must not open the server.
+    if not api_key and "" in (api_key, os.environ.get("API_KEY")):
+        raise ValueError("--api-key is empty. Give a key, or leave out the flag and API_KEY to serve without one.")
 
     options = EngineOptions(
         model_id,

@@ -13,6 +13,7 @@ import pytest
 import scripted
 from fp8_server.cli import flags, logs, tgi_flags
 from fp8_server.cli.serve import ensure_writable_kernel_cache, listening_address
+from servers import wait_until
 
 
 def test_a_tgi_manifest_works_with_flags_winning_over_variables(launch_scripted, scripted_folder):
@@ -92,6 +93,24 @@ def test_a_port_in_use_is_reported_before_loading(launch_scripted, tmp_path):
         server = launch_scripted(port=other.getsockname()[1], env={"SCRIPTED_LOAD_GATE": str(tmp_path / "never")})
         assert server.exit_status() == 1
     assert "Change --port" in server.log
+
+
+def test_a_port_that_is_taken_during_loading_is_reported_too(launch_scripted, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        port = finder.getsockname()[1]
+    server = launch_scripted(port=port, env={"SCRIPTED_LOAD_GATE": str(tmp_path / "open")})
+    wait_until(lambda: "Loading" in server.log, "the engine is loading")
+    with socket.create_server(("127.0.0.1", port)):
+        (tmp_path / "open").touch()
+        assert server.exit_status() == 1
+    assert "Change --port" in server.log
+    assert "Traceback" not in server.log
+
+
+def test_an_empty_key_variable_does_not_open_the_server(launch_scripted):
+    server = launch_scripted(env={"API_KEY": ""})
+    assert server.exit_status() == 1
+    assert "--api-key is empty" in server.log
 
 
 def test_help_leaves_out_the_flags_that_exist_only_for_compatibility():
