@@ -1,6 +1,7 @@
 """Finds a checkpoint by hub id or folder, and reads its small files. Importing this needs no torch."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from fp8_loaders.errors import CheckpointError
 from fp8_loaders.folder import Folder
 from fp8_loaders.settings import Settings, read_json
 
+TEMPLATE_FOLDER = "additional_chat_templates"
 _CONFIG_FILES = {"generation_config.json", "hf_quant_config.json"}
 _TOKENIZER_FILES = {
     "tokenizer.json",
@@ -37,6 +39,16 @@ class Checkpoint:
 
     def optional_json(self, name: str) -> Settings:
         return _optional_json(self.folder, name)
+
+    def companion_files(self) -> list[str]:
+        """The files in `folder` that a quantized copy keeps: tokenizer, templates, generation config and licence."""
+        wanted = _TOKENIZER_FILES | _VOCABULARY_FILES | {"generation_config.json"}
+        legal = re.compile(r"(licen[cs]e|notice|use_policy)(\.md|\.txt)?", re.IGNORECASE)
+        names = sorted(name for name in self.files.names() if name in wanted or legal.fullmatch(name))
+        self.files.fetch(names)
+        return names + sorted(
+            f"{TEMPLATE_FOLDER}/{path.name}" for path in self.folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")
+        )
 
 
 def open_checkpoint(
@@ -72,7 +84,7 @@ def _small_files(names: set[str], headers_only: bool) -> list[str]:
     wanted = set(_CONFIG_FILES)
     if not headers_only:
         wanted |= _TOKENIZER_FILES if "tokenizer.json" in names else _TOKENIZER_FILES | _VOCABULARY_FILES
-        wanted |= {name for name in names if Path(name).match("additional_chat_templates/*.jinja")}
+        wanted |= {name for name in names if Path(name).match(f"{TEMPLATE_FOLDER}/*.jinja")}
     return sorted(wanted & names)
 
 

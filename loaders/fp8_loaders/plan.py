@@ -19,7 +19,7 @@ from fp8_loaders.layout import ModelLayout
 from fp8_loaders.linear_plan import LinearPlan, plan_linear, require_floats
 from fp8_loaders.settings import Settings
 
-_OUTPUT_LAYER = "lm_head"
+OUTPUT_LAYER = "lm_head"
 _TIE_SAMPLE_BYTES = 1024
 
 
@@ -100,7 +100,7 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def _quantized(module: LinearPlan) -> LinearPlan:
-    return module if module.module == _OUTPUT_LAYER else replace(module, scheme=Scheme("row", "row"))
+    return module if module.module == OUTPUT_LAYER else replace(module, scheme=Scheme("row", "row"))
 
 
 def _plan_tensors(layout: ModelLayout, inventory: Inventory, problems: Problems) -> dict[str, StoredTensor]:
@@ -158,7 +158,7 @@ def _account_for_the_rest(
 def _cross_check(dialect: Dialect, modules: dict[str, LinearPlan]) -> Iterator[str]:
     if listed := [name for name, module in modules.items() if module.scheme and dialect.ignores(name)]:
         yield f"Stored in FP8 and loaded so, though the config lists them as left out: {some_of(listed)}."
-    plain = [name for name, module in modules.items() if not module.scheme and name != _OUTPUT_LAYER]
+    plain = [name for name, module in modules.items() if not module.scheme and name != OUTPUT_LAYER]
     if unlisted := [name for name in plain if dialect.scheme_of(name) and not dialect.ignores(name)]:
         yield f"Stored unquantized and loaded so, though the config does not leave them out: {some_of(unlisted)}."
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp8 import fp8_quantize
 from fp8_loaders.errors import CheckpointError
+from fp8_loaders.folder import Folder
 from fp8_loaders.headers import StoredTensor
 from fp8_loaders.inventory import FLOATS, FP8_CODES
 
@@ -64,6 +65,14 @@ def read_into(folder: Path, transfers: Sequence[Transfer], device: torch.device)
             for _ in _drain(queue):
                 pass
     _synchronize(device)
+
+
+def read_tensor(files: Folder, stored: StoredTensor) -> Tensor:
+    """One tensor on the CPU, as it is stored."""
+    files.fetch([stored.file])
+    raw = torch.empty(stored.nbytes, dtype=torch.uint8, device="cpu")
+    _read(files.path / stored.file, stored.offset, raw)
+    return raw.view(FP8_CODES.get(stored.dtype) or FLOATS[stored.dtype]).view(stored.shape)
 
 
 def _pieces(transfer: Transfer) -> Iterator[_Piece]:

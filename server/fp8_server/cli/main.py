@@ -7,8 +7,10 @@ import typer
 
 from fp8_server.cli import logs
 from fp8_server.cli.bench import bench
+from fp8_server.cli.evaluate import evaluate
 from fp8_server.cli.generate import generate
 from fp8_server.cli.inspect import inspect
+from fp8_server.cli.quantize import quantize
 from fp8_server.cli.serve import LAUNCHER, TAKES_TGI_FLAGS, serve
 
 logger = logging.getLogger(__name__)
@@ -19,6 +21,8 @@ def main() -> None:
     app.command(context_settings=TAKES_TGI_FLAGS)(serve)
     app.command()(generate)
     app.command()(inspect)
+    app.command()(quantize)
+    app.command()(evaluate)
     app.command()(bench)
     _run(app, "fp8-server")
 

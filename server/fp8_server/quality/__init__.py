@@ -1,0 +1,1 @@
+"""Making FP8 checkpoints, and measuring what FP8 costs a model."""

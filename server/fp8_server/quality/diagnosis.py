@@ -1,0 +1,123 @@
+"""Where a model loses: each FP8 layer's noise, and the values that each stored scale clips.
+
+Every layer is given the reference's activations, so its figures are its own and not those of the layers before it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8.formats import E4M3, largest
+from fp8.ops import ops_for
+from fp8.product import Product
+from fp8_loaders.load import load_weights
+from fp8_loaders.plan import LoadPlan
+from fp8_loaders.progress import Track
+from fp8_server.engine.runner import running_on
+from fp8_server.model.config import DecoderConfig
+from fp8_server.model.projection import build_projection
+from fp8_server.quality.layerwise import LayerwiseRun, layer_plan
+
+# Keeps the ratio of a layer without noise, or without signal, finite.
+_LEAST_ENERGY = 1e-30
+
+
+class Serving(NamedTuple):
+    """How the FP8 model is run."""
+
+    device: torch.device
+    dtype: torch.dtype
+    backend: str
+    weight_only: bool
+    fp8_cache: bool
+
+
+class Diagnosis(NamedTuple):
+    layers: list[dict[str, Any]]  # JSON data, the worst first.
+    scales: list[dict[str, Any]]
+
+
+def diagnose(
+    plan: LoadPlan,
+    reference: LoadPlan,
+    config: DecoderConfig,
+    windows: Sequence[list[int]],
+    serving: Serving,
+    track: Track,
+) -> Diagnosis:
+    layers: list[dict[str, Any]] = []
+    scales: list[dict[str, Any]] = []
+    with running_on(serving.device):
+        run = LayerwiseRun(reference, config, windows, serving.device, serving.dtype)
+        for index in track(range(config.layers), "Layers"):
+            twin = _Twin(layer_plan(plan, index), serving)
+            run.advance(index, twin)
+            for module, (signal, noise) in twin.energies.items():
+                sqnr = 10 * math.log10(max(signal.item(), _LEAST_ENERGY) / max(noise.item(), _LEAST_ENERGY))
+                layers.append({"module": module, "layer": index, "sqnr_db": sqnr})
+            scales += [
+                {"scale": name, "layer": index, **clipping.figures()} for name, clipping in twin.clippings.items()
+            ]
+            del twin  # Before the next is loaded.
+    layers.sort(key=lambda layer: layer["sqnr_db"])
+    scales.sort(key=lambda scale: (-scale["clipped_share"], -scale["peak_ratio"]))
+    return Diagnosis(layers, scales)
+
+
+@dataclass(slots=True)
+class _Clipping:
+    values: int = 0
+    clipped: int = 0
+    peak_ratio: float = 0.0
+
+    def add(self, seen: Tensor, limit: Tensor | float) -> None:
+        ratios = seen.float().abs() / limit
+        self.values += ratios.numel()
+        self.clipped += int((ratios > 1).sum())
+        self.peak_ratio = max(self.peak_ratio, ratios.max().item())
+
+    def figures(self) -> dict[str, float]:
+        return {"clipped_share": self.clipped / self.values, "peak_ratio": self.peak_ratio}
+
+
+class _Twin:
+    """One layer of the FP8 model, which repeats each of the reference's products."""
+
+    def __init__(self, plan: LoadPlan, serving: Serving) -> None:
+        self._plan, self._serving = plan, serving
+        self._weights = load_weights(plan, serving.device, serving.dtype)
+        self._projections = {
+            product: build_projection([weights], serving.dtype, serving.backend, serving.weight_only)
+            for group, products in plan.linears.items()
+            for product, weights in zip(products, self._weights.linears[group], strict=True)
+            if product.scheme
+        }
+        self.energies: dict[str, Tensor] = {}  # Of the reference's output, and of the difference from it.
+        self.clippings: dict[str, _Clipping] = {}
+
+    def see_product(self, group: str, x: Tensor, result: Product) -> None:
+        ops, products = ops_for(x.device), self._plan.linears[group]
+        wanted = ops.finish(result, torch.float32).split([product.shape[0] for product in products], dim=1)
+        for product, exact in zip(products, wanted, strict=True):
+            if (projection := self._projections.get(product)) is None:
+                continue
+            rounding = projection.rounding
+            rounded = ops.finish(projection.multiply(ops.quantize(x, rounding)), torch.float32)
+            by_column = torch.stack((exact.square().sum(0), (rounded - exact).square().sum(0))).double()
+            widths = [part.weight.shape[0] for part in product.parts]
+            for part, energy in zip(product.parts, by_column.split(widths, dim=1), strict=True):
+                self.energies[part.module] = energy.sum(1) + self.energies.get(part.module, 0)
+                if part.input_scale_name and rounding and rounding.scale is not None:
+                    self._clipping(part.input_scale_name).add(x, rounding.scale * rounding.limit)
+
+    def see_cache(self, attention: str, keys: Tensor, values: Tensor) -> None:
+        if self._serving.fp8_cache and (scales := self._weights.kv_scales.get(attention)):
+            for name, seen, scale in (("k_scale", keys, scales.key), ("v_scale", values, scales.value)):
+                self._clipping(f"{attention}.{name}").add(seen, scale[:, None, None] * largest(E4M3))
+
+    def _clipping(self, name: str) -> _Clipping:
+        return self.clippings.setdefault(name, _Clipping())

@@ -1,0 +1,81 @@
+"""From a checkpoint to a compressed-tensors one: check everything, calibrate if need be, and write."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from fp8_loaders.checkpoint import open_checkpoint
+from fp8_loaders.export.recipe import apply_recipe, caveats, require_kv_scales_for_all_or_none
+from fp8_loaders.export.staging import ExportError, staged_folder
+from fp8_loaders.export.stream import least_bytes, write_plan
+from fp8_loaders.export.writer import SHARD_BYTES, CheckpointWriter
+from fp8_loaders.memory import format_bytes
+from fp8_loaders.plan import plan_load
+from fp8_loaders.progress import Track, untracked
+from fp8_server.model.config import read_config
+from fp8_server.model.layout import decoder_layout
+from fp8_server.model.placement import resolve_device
+from fp8_server.quality.calibration import Calibration, calibrate
+from fp8_server.quality.windows import TextSample, read_windows
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizeOptions:
+    model: str
+    out: Path
+    scheme: str | None = None  # None converts an FP8 checkpoint.
+    kv_scales: bool = False
+    calibration: TextSample | None = None
+    ignore: tuple[str, ...] = ()
+    revision: str | None = None
+    device: str = "auto"
+    shard_bytes: int = SHARD_BYTES
+    overwrite: bool = False
+
+
+class Written(NamedTuple):
+    fp8_layers: int
+    weight_bytes: int
+    calibration_tokens: int
+
+
+def quantize_checkpoint(options: QuantizeOptions, track: Track = untracked) -> Written:
+    _check_calibration(options)
+    device, sample = resolve_device(options.device), options.calibration
+    checkpoint = open_checkpoint(options.model, revision=options.revision)
+    config = read_config(checkpoint.config)
+    layout = decoder_layout(config)
+    stored = plan_load(checkpoint, layout)
+    plan = apply_recipe(stored, options.scheme, options.ignore)
+    if not options.kv_scales:
+        require_kv_scales_for_all_or_none(plan, list(layout.attentions))
+    windows = read_windows(sample, checkpoint.folder, config, spread=True) if sample else []
+
+    inputs = [checkpoint.folder, *([sample.path] if sample else [])]
+    with staged_folder(options.out, overwrite=options.overwrite, inputs=inputs) as folder:
+        if (needed := least_bytes(plan)) > (free := shutil.disk_usage(folder).free):
+            raise ExportError(
+                f"{options.out} needs {format_bytes(needed)}, but its disk has {format_bytes(free)} free. "
+                "Free some space, or name a folder on another disk."
+            )
+        for caveat in caveats(plan):
+            logger.warning("%s", caveat)
+        found = calibrate(stored, config, windows, device, track) if windows else Calibration({}, {})
+        writer = CheckpointWriter(folder, options.shard_bytes)
+        write_plan(plan, writer, device, found.input_scales, found.kv_scales if options.kv_scales else {}, track)
+    fp8_layers = sum(len(product.parts) for product in plan.products() if product.scheme)
+    return Written(fp8_layers, writer.total_bytes, sum(map(len, windows)))
+
+
+def _check_calibration(options: QuantizeOptions) -> None:
+    needed_by = "--scheme static" if options.scheme == "static" else "--kv-scales" if options.kv_scales else None
+    if needed_by and not options.calibration:
+        raise ValueError(
+            f"{needed_by} needs text to calibrate on. Pass --calibration FILE, with text like your users'."
+        )
+    if options.calibration and not needed_by:
+        raise ValueError("Only --scheme static and --kv-scales use --calibration. Add one of them, or leave it out.")
