@@ -1,6 +1,7 @@
 """How the HTTP side is set up. Importing this is cheap."""
 
 from dataclasses import dataclass, field
+from importlib import metadata
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,3 +26,10 @@ class Settings:
     stall_seconds: float = 30  # How long a client may take to send its body, or leave our reply unread.
     idle_seconds: int = 75  # Until a request's headers are in. Longer than load balancers keep an idle connection.
     keep_alive_seconds: float = 15  # Between comments on an idle stream.
+
+
+def installed_version() -> str:
+    try:
+        return metadata.version("fp8-server")
+    except metadata.PackageNotFoundError:
+        return "0+source"  # Run from a source tree that is not installed.

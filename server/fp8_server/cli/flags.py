@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from fp8_server.api.settings import installed_version
+
 
 def option(panel: str, envvar: str, meaning: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, envvar=envvar, help=meaning, rich_help_panel=panel, **more)
@@ -23,6 +25,15 @@ def _parse_quantize(value: str | None) -> str | None:
     return value
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fp8-server {installed_version()}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool, typer.Option("--version", "-V", help="Show the version and exit.", callback=_print_version, is_eager=True)
+]
 ModelId = Annotated[str, option("Model", "MODEL_ID", "A hub id or a folder.", metavar="ID")]
 Revision = Annotated[str | None, option("Model", "REVISION", "A branch, tag or commit on the hub.", metavar="REF")]
 HubCache = Annotated[str | None, option("Model", "HUGGINGFACE_HUB_CACHE", "Where downloads go.", metavar="DIR")]

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from fp8_server.cli import logs
+from fp8_server.cli import flags, logs
 from fp8_server.cli.bench import bench
 from fp8_server.cli.evaluate import evaluate
 from fp8_server.cli.generate import generate
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 def main() -> None:
     app = _new_app(help="Serve FP8 checkpoints as they were meant.", no_args_is_help=True)
+    app.callback()(_common_flags)
     app.command(context_settings=TAKES_TGI_FLAGS)(serve)
     app.command()(generate)
     app.command()(inspect)
@@ -32,6 +33,10 @@ def launcher() -> None:
     app = _new_app()
     app.command(context_settings=TAKES_TGI_FLAGS)(serve)
     _run(app, LAUNCHER)
+
+
+def _common_flags(version: flags.Version = False) -> None:
+    pass
 
 
 def _new_app(help: str | None = None, no_args_is_help: bool = False) -> typer.Typer:

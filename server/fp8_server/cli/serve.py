@@ -94,6 +94,7 @@ def serve(
     graceful_termination_timeout: Annotated[
         int, count("Serving", "GRACEFUL_TERMINATION_TIMEOUT", "Seconds for requests to finish after SIGTERM.", 0)
     ] = 90,
+    version: flags.Version = False,
 ) -> None:
     """Serve a model over HTTP, with TGI's API and OpenAI's. TGI's other flags are accepted too."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading there is nothing to drain.

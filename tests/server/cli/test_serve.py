@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -111,6 +112,12 @@ def test_an_empty_key_variable_does_not_open_the_server(launch_scripted):
     server = launch_scripted(env={"API_KEY": ""})
     assert server.exit_status() == 1
     assert "--api-key is empty" in server.log
+
+
+@pytest.mark.parametrize("command", [scripted.SERVE[:-1], scripted.LAUNCHER])
+def test_the_version_needs_no_model(command):
+    printed = subprocess.check_output([*command, "--version"], text=True)
+    assert printed == f"fp8-server {metadata.version('fp8-server')}\n"
 
 
 def test_help_leaves_out_the_flags_that_exist_only_for_compatibility():
