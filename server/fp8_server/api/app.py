@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from fp8_server.api import tgi
-from fp8_server.api.bodies import Body, read_body
+from fp8_server.api.bodies import Body
 from fp8_server.api.chat import Chat, ChatBody
 from fp8_server.api.completions import Completion, CompletionBody
-from fp8_server.api.errors import ApiError
+from fp8_server.api.errors import ApiError, internal_error
 from fp8_server.api.exchange import Exchange, to_json
 from fp8_server.api.service import Service
 
@@ -35,7 +35,7 @@ def create_app(service: Service) -> FastAPI:
         version=service.version,
         openapi_url="/api-doc/openapi.json",
         redoc_url=None,
-        exception_handlers={ApiError: _error_response, HTTPException: _error_response},
+        exception_handlers=dict.fromkeys([ApiError, HTTPException, Exception], _error_response),
     )
     app.add_middleware(
         CORSMiddleware, allow_origins=service.settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
@@ -75,7 +75,7 @@ def _add_generation_routes(app: FastAPI, service: Service) -> None:
     async def tokenize(request: Request) -> Response:
         """List a text's tokens as `{id, text, start, stop}`, with offsets in UTF-8 bytes."""
         service.authorize(request)
-        body = await read_body(request, tgi.TokenizeBody, service.settings)
+        body = await service.read_body(request, tgi.TokenizeBody)
         with service.dispatcher.admit(1):
             reply = await service.in_worker(tgi.tokenize, service.vocabulary, body.inputs)
         return Response(reply, media_type="application/json")
@@ -141,6 +141,8 @@ async def _error_response(request: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
         kind = "not_found" if error.status_code == 404 else "validation"
         headers, error = error.headers, ApiError(error.status_code, kind, f"{error.detail}. /docs lists the routes.")
+    elif not isinstance(error, ApiError):
+        error = internal_error()  # uvicorn logs the traceback.
     elif error.status == 401:
         headers = {"www-authenticate": "Bearer"}
     return Response(to_json(error.body()), error.status, headers, media_type="application/json")

@@ -35,8 +35,7 @@ class Body(BaseModel):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-async def read_body(request: Request, shape: type[AnyBody], settings: Settings) -> AnyBody:
-    data = await _read_bytes(request, settings)
+def parse_body(data: bytearray, shape: type[AnyBody]) -> AnyBody:
     try:
         parsed = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
@@ -49,7 +48,7 @@ async def read_body(request: Request, shape: type[AnyBody], settings: Settings) 
         raise invalid(_describe(error)) from None
 
 
-async def _read_bytes(request: Request, settings: Settings) -> bytearray:
+async def read_bytes(request: Request, settings: Settings) -> bytearray:
     limit, data = settings.payload_limit, bytearray()
     if int(request.headers.get("content-length", 0)) > limit:
         raise _too_large(limit)

@@ -34,6 +34,10 @@ def incomplete(reason: str) -> ApiError:
     return ApiError(500, "incomplete_generation", f"Incomplete generation: {reason}.")
 
 
+def internal_error() -> ApiError:
+    return incomplete("the server met an unexpected error, which its log describes")
+
+
 def unhealthy(reason: str) -> ApiError:
     return ApiError(503, "healthcheck", f"The server is unhealthy: {reason}.")
 

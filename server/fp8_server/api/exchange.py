@@ -12,9 +12,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fp8_server.api.bodies import AnyBody, read_body
+from fp8_server.api.bodies import AnyBody
 from fp8_server.api.dispatcher import Generation
-from fp8_server.api.errors import ApiError, client_left
+from fp8_server.api.errors import ApiError, client_left, internal_error
 from fp8_server.api.jobs import Job, Piece
 from fp8_server.api.service import Service
 
@@ -82,7 +82,7 @@ class Exchange(Response):
         service.metrics.requests.inc()
         try:
             service.dispatcher.check_room(1)  # Before the body is read: refusing must be cheaper than serving.
-            translation = self._translate(service, await read_body(request, self._shape, service.settings))
+            translation = self._translate(service, await service.read_body(request, self._shape))
             with service.dispatcher.admit(translation.sequences) as generation:
                 watcher = asyncio.create_task(self._watch_client(receive, generation))
                 try:
@@ -92,6 +92,9 @@ class Exchange(Response):
                     watcher.cancel()
         except ApiError as error:
             self._record_failure(error)
+            raise
+        except Exception:
+            self._record_failure(internal_error())
             raise
 
     async def _watch_client(self, receive: Receive, generation: Generation) -> None:

@@ -8,16 +8,16 @@ import re
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 
+from fp8_server.api.bodies import AnyBody, parse_body, read_bytes
 from fp8_server.api.dispatcher import Dispatcher
 from fp8_server.api.errors import ApiError, invalid
 from fp8_server.api.jobs import Vocabulary
 from fp8_server.api.metrics import Metrics
-from fp8_server.api.settings import Settings
+from fp8_server.api.settings import Settings, installed_version
 from fp8_server.api.templates import ChatTemplates
 from fp8_server.engine.messages import Sampling
 from fp8_server.engine.options import EngineInfo
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+_INLINE_BODY_BYTES = 128 * 1024  # Above a long prompt's size. The worst 2 MB body takes a second to validate.
 _INLINE_CHARACTERS = 1000  # Tokenizing this much takes about as long as a trip to a worker.
 _PROMISED_TOKENS = 1024  # TGI refuses a request unless this much of its max_new_tokens fits.
 _SMALLEST = 1e-5  # Smaller temperatures and probabilities act the same, until they vanish in float32.
@@ -47,7 +48,7 @@ class Service:
         self.templates = ChatTemplates(info.folder)
         self.metrics = Metrics(self.max_input_tokens, info.max_total_tokens, info.max_batch_total_tokens)
         self.dispatcher = Dispatcher(engine, vocabulary, self.metrics, settings)
-        self.version = _version()
+        self.version = installed_version()
         self.compute_type = re.sub(r"[^!-~]+", "-", settings.compute_type or f"1-{info.device_name.lower()}")
         self._workers = ThreadPoolExecutor(settings.validation_workers, thread_name_prefix="validation")
         self._warnings: set[str] = set()
@@ -70,6 +71,13 @@ class Service:
     async def in_worker(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """For work whose size the client chooses: on the event loop it would stall every stream."""
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
+
+    async def read_body(self, request: Request, shape: type[AnyBody]) -> AnyBody:
+        data = await read_bytes(request, self.settings)
+        if len(data) <= _INLINE_BODY_BYTES:
+            return parse_body(data, shape)
+        with self.dispatcher.admit(1):  # Bounds how many bodies can wait for a worker.
+            return await self.in_worker(parse_body, data, shape)
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
@@ -119,10 +127,3 @@ class Service:
 def check_at_most(given: int, limit: int, what: str, flag: str) -> None:
     if given > limit:
         raise invalid(f"{what} must be <= {limit}, the server's {flag}. Given: {given}")
-
-
-def _version() -> str:
-    try:
-        return metadata.version("fp8-server")
-    except metadata.PackageNotFoundError:
-        return "0+source"  # Run from a source tree that is not installed.

@@ -1,0 +1,60 @@
+"""States that a real server passes through too quickly to be caught in, or should never reach."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+from fp8_server.api.app import create_app
+from fp8_server.api.jobs import Vocabulary
+from fp8_server.api.service import Service
+from fp8_server.api.settings import Settings
+from fp8_server.engine.options import EngineInfo
+from servers import Reply
+
+
+class BrokenEngine:
+    def add(self, request):
+        raise RuntimeError("a private detail")
+
+    def abort(self, request_id):
+        pass
+
+
+@pytest.fixture
+def service(scripted_folder):
+    info = EngineInfo(str(scripted_folder), None, None, "cpu", 263, (258,), 64, 64, {})
+    settings = Settings("model", max_concurrent_requests=1)
+    with contextlib.closing(Service(BrokenEngine(), info, Vocabulary(scripted_folder), settings)) as service:
+        yield service
+
+
+def call(service, path, body=None):
+    incoming, sent = [{"type": "http.request", "body": json.dumps(body).encode()}], []
+    scope = {"type": "http", "method": "POST" if body else "GET", "path": path, "query_string": b"", "headers": []}
+
+    async def receive():
+        return incoming.pop() if incoming else await asyncio.Future()
+
+    async def send(message):
+        sent.append(message)
+
+    with contextlib.suppress(RuntimeError):  # It is raised again after the reply, for the server to log.
+        asyncio.run(create_app(service)(scope, receive, send))
+    return Reply(sent[0]["status"], None, sent[1]["body"].decode())
+
+
+def test_once_the_engine_is_dead_health_and_new_requests_get_a_503(service):
+    assert call(service, "/health").status == 200
+    service.dispatcher.close("the engine died")
+    for reply in call(service, "/health"), call(service, "/generate", {"inputs": "x"}):
+        assert (reply.status, reply.json["error_type"]) == (503, "healthcheck")
+
+
+def test_an_unexpected_error_has_tgis_shape_is_counted_and_returns_its_slot(service):
+    for _ in range(2):
+        reply = call(service, "/generate", {"inputs": "x"})
+        assert (reply.status, reply.json["error_type"]) == (500, "incomplete_generation")
+        assert "private" not in reply.text
+    assert 'tgi_request_failure{err="incomplete"} 2' in call(service, "/metrics").text
