@@ -2,6 +2,7 @@
 
 import json
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
@@ -34,8 +35,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Load any OpenAI-style server through /v1/completions, and report its speed."""
-    if not url.startswith(("http://", "https://")):
-        raise ValueError(f"--url must begin with http:// or https://, but is {url!r}.")
+    _check_url(url)
     url = url.rstrip("/").removesuffix("/v1")
     chosen = workloads.choose(
         names or [], clients=clients, requests=requests, prompt_tokens=prompt_tokens, new_tokens=new_tokens
@@ -52,6 +52,16 @@ def bench(
         print(json.dumps(report | results, indent=2))
     else:
         _print_table(results["workloads"])
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ValueError(f"--url is {url!r}. Give a server's address, such as http://127.0.0.1:3000.")
 
 
 def _print_table(results: dict[str, dict[str, Any]]) -> None:

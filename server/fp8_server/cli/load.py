@@ -44,7 +44,8 @@ async def run(url: str, api_key: str | None, prompting: Prompting, workloads: di
             client = _Client(http, url, model, prompting.vocab_size or await _vocab_size(http, url), prompting)
             return {"model": model, "workloads": {name: await client.measure(load) for name, load in workloads.items()}}
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ValueError(f"No answer from {url}: {error or 'timed out'}. Is the server ready at --url?") from None
+            reason = str(error) or "timed out"
+            raise ValueError(f"No answer from {url}: {reason}. Is the server ready at --url?") from None
 
 
 async def _first_model(http: aiohttp.ClientSession, url: str) -> str:

@@ -5,14 +5,15 @@ import sys
 
 import pytest
 
+from fp8_server.cli import bench as command
 from fp8_server.cli import load, workloads
 
 SIZES = "--clients", "3", "--requests", "5", "--prompt-tokens", "7", "--new-tokens", "300"
 
 
 def bench(url, *flags):
-    command = [sys.executable, "-m", "fp8_server", "bench", "--url", url, *flags]
-    return subprocess.run(command, capture_output=True, text=True)
+    arguments = [sys.executable, "-m", "fp8_server", "bench", "--url", url, *flags]
+    return subprocess.run(arguments, capture_output=True, text=True)
 
 
 def test_bench_sends_the_load_that_it_reports(scripted_server):
@@ -52,6 +53,12 @@ def test_a_refusal_or_an_absent_server_is_an_error_not_a_figure(scripted_server)
 def test_a_stream_that_ends_early_is_an_error(last, complaint):
     with pytest.raises(ValueError, match=complaint):
         load._check_usage(bytearray(f"data: {last}\n\ndata: [DONE]\n\n".encode()), workloads.PRESETS["single"])
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:3000", "http://", "http://127.0.0.1:99999", "http://[::1"])
+def test_an_address_that_is_not_one_is_refused(url):
+    with pytest.raises(ValueError, match="Give a server's address"):
+        command.bench(url=url)
 
 
 def test_all_presets_run_by_default_and_an_unknown_one_is_refused():
