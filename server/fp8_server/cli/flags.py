@@ -70,10 +70,8 @@ def check_memory_fraction(fraction: float) -> None:
         raise ValueError(f"--cuda-memory-fraction must be above 0 and at most 1, not {fraction}.")
 
 
-def prepare_hub(model_id: str, hub_cache: str | None) -> str | None:
-    """Honour TGI's ways of naming the token and laying out the cache. Returns the cache to use."""
-    if token := os.environ.get("HF_TOKEN") or os.environ.get("HF_API_TOKEN"):
-        os.environ["HF_TOKEN"] = token
+def find_hub_cache(model_id: str, hub_cache: str | None) -> str | None:
+    """The cache to use. None leaves it to huggingface_hub."""
     home = os.environ.get("HF_HOME")
     if hub_cache or not home or os.environ.get("HF_HUB_CACHE"):
         return hub_cache

@@ -114,7 +114,7 @@ def serve(
     options = EngineOptions(
         model_id,
         revision=revision,
-        hub_cache=flags.prepare_hub(model_id, huggingface_hub_cache),
+        hub_cache=flags.find_hub_cache(model_id, huggingface_hub_cache),
         device=device,
         dtype=dtype,
         quantize=quantize,

@@ -166,13 +166,12 @@ def test_serve_does_not_widen_a_mistyped_address_to_every_interface():
         listening_address("127.0.0.l", as_launcher=False)
 
 
-def test_an_older_tgi_volume_and_token_variable_are_found(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "environ", {"HF_HOME": str(tmp_path), "HF_API_TOKEN": "t"})
+def test_an_older_tgi_volume_is_found(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"HF_HOME": str(tmp_path)})
     (tmp_path / "models--org--old").mkdir()
-    assert flags.prepare_hub("org/old", None) == str(tmp_path)
-    assert flags.prepare_hub("org/old", "/chosen") == "/chosen"
-    assert flags.prepare_hub("org/new", None) is None
-    assert os.environ["HF_TOKEN"] == "t"
+    assert flags.find_hub_cache("org/old", None) == str(tmp_path)
+    assert flags.find_hub_cache("org/old", "/chosen") == "/chosen"
+    assert flags.find_hub_cache("org/new", None) is None
 
 
 def test_log_level_takes_tgis_values_and_refuses_others(monkeypatch):
