@@ -26,7 +26,10 @@ WORDS = ["the", "class", "value", "of", "a", "function", "is", "returned", "naï
 
 
 def mixed_requests(rng: random.Random) -> dict[str, tuple[str, dict[str, Any]]]:
-    text, length = " ".join(rng.choices(WORDS, k=rng.randint(1, 20))), rng.randint(1, 24)
+    # Texts recur, or a tokenizer's cache of 10,000 words would still be filling at the end. Token ids never do.
+    writer = random.Random(rng.randrange(100))
+    text, length = " ".join(writer.choices(WORDS, k=writer.randint(1, 20))), rng.randint(1, 24)
+    ids = rng.choices(range(256), k=rng.randint(1, 200))
     chat = {"messages": [{"role": "user", "content": text}], "max_tokens": length}
     # A new name each time, so that nothing can be kept for each grammar without it showing.
     schema = {"properties": {f"k{rng.getrandbits(32)}": {"type": "boolean"}}}
@@ -41,9 +44,9 @@ def mixed_requests(rng: random.Random) -> dict[str, tuple[str, dict[str, Any]]]:
         "grammar": ("/generate", tgi(grammar={"type": "json", "value": schema})),
         "chat": ("/v1/chat/completions", chat | {"stream": True, "n": 2, "frequency_penalty": 0.5}),
         "tool": ("/v1/chat/completions", chat | {"tools": [{"function": {"name": "f"}}], "tool_choice": "required"}),
-        "scoring": ("/v1/completions", {"prompt": text, "echo": True, "logprobs": 1, "max_tokens": 1}),
+        "scoring": ("/v1/completions", {"prompt": ids, "echo": True, "logprobs": 1, "max_tokens": 1}),
         "tokenize": ("/tokenize", {"inputs": text}),
-        "abandoned": ("/v1/completions", {"prompt": text, "stream": True, "ignore_eos": True}),
+        "abandoned": ("/v1/completions", {"prompt": ids, "stream": True, "ignore_eos": True}),
         "invalid": ("/generate", tgi(temperature=0)),
     }
 
