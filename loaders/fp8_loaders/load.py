@@ -22,9 +22,7 @@ def load_weights(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> Lo
         raise _too_little_memory(plan, device, dtype, free_bytes(device))
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())  # Other threads have another current device.
-    stored = [*plan.tensors.values(), *(part.weight for product in plan.products() for part in product.parts)]
-    stored += [part.bias for product in plan.products() for part in product.parts if part.bias]
-    plan.checkpoint.files.fetch(sorted({tensor.file for tensor in stored}))
+    plan.fetch_weights()
     free = free_bytes(device)
     try:
         return _load(plan, device, dtype)

@@ -36,6 +36,12 @@ class LoadPlan:
     def products(self) -> Iterator[ProductPlan]:
         return (product for group in self.linears.values() for product in group)
 
+    def fetch_weights(self) -> None:
+        """Download the files that hold this plan's tensors, if they are on the hub."""
+        parts = [part for product in self.products() for part in product.parts]
+        stored = [*self.tensors.values(), *(part.weight for part in parts), *(part.bias for part in parts if part.bias)]
+        self.checkpoint.files.fetch(sorted({tensor.file for tensor in stored}))
+
     def nbytes(self, dtype: torch.dtype) -> int:
         """The memory that the loaded weights take."""
         others = sum(math.prod(tensor.shape) for tensor in self.tensors.values())

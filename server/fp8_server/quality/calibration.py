@@ -17,7 +17,7 @@ from fp8_server.model.placement import resolve_dtype
 from fp8_server.quality.layerwise import LayerwiseRun
 
 # Other text goes past the calibration's largest value. Room above it costs a float format only its smallest values.
-HEADROOM = 1.0
+HEADROOM = 2.0
 
 
 class Calibration(NamedTuple):

@@ -49,7 +49,7 @@ def _decode(path: Path) -> str:
     try:
         text = _unix_lines(content.decode(encoding))
     except UnicodeDecodeError as error:
-        line = _unix_lines(content[: error.start].decode(encoding, "replace")).count("\n") + 1
+        line = _unix_lines(error.object[: error.start].decode(encoding, "replace")).count("\n") + 1
         raise ValueError(
             f"{path}, line {line}: this is not {error.encoding.upper()} text. Save the file as UTF-8, and unpack it "
             "if it is compressed."

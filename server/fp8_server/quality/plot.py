@@ -54,7 +54,7 @@ def _draw_stages(panel: Any, stages: list[dict[str, Any]]) -> None:
     bars = panel.barh([STAGE_NAMES[stage["rounds"]] for stage in stages], added, left=starts, height=0.6)
     panel.bar_label(bars, [f"{value:+.5f}" for value in added], padding=4)
     panel.use_sticky_edges = False
-    panel.margins(x=0.15)
+    panel.margins(x=0.25)
     panel.set_xlim(left=0)
     panel.invert_yaxis()
     panel.set(title=f"Mean KL from the reference: {stages[-1]['mean_kl']:.5f}", xlabel="nats")

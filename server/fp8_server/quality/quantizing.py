@@ -64,6 +64,7 @@ def quantize_checkpoint(options: QuantizeOptions, track: Track = untracked) -> W
             )
         for caveat in caveats(plan):
             logger.warning("%s", caveat)
+        plan.fetch_weights()  # Now, so that the hub's progress bars and ours take turns.
         found = calibrate(stored, config, windows, device, track) if windows else Calibration({}, {})
         writer = CheckpointWriter(folder, options.shard_bytes)
         write_plan(plan, writer, device, found.input_scales, found.kv_scales if options.kv_scales else {}, track)
