@@ -1,0 +1,54 @@
+"""The llmcompressor side of quantizing.py, run by the Python of an environment that has it."""
+
+import argparse
+import json
+from pathlib import Path
+
+SCHEMES = {"dynamic": "FP8_DYNAMIC", "static-kv": "FP8"}
+
+
+def without_model(model: Path, out: Path, scheme: str) -> None:
+    """Its route that works on the files alone, which cannot calibrate."""
+    from llmcompressor import model_free_ptq
+
+    model_free_ptq(model, out, SCHEMES[scheme], ignore=["lm_head", "model.embed_tokens"], device="cpu")
+
+
+def with_model(model: Path, out: Path, scheme: str, calibration: Path | None) -> None:
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    loaded, tokenizer = AutoModelForCausalLM.from_pretrained(model, dtype="auto"), AutoTokenizer.from_pretrained(model)
+    recipe, data = {"scheme": SCHEMES[scheme], "ignore": ["lm_head"]}, {}
+    if calibration:
+        recipe["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "strategy": "tensor", "dynamic": False}
+        samples = tokenizer([json.loads(line)["text"] for line in calibration.read_text().splitlines()])
+        data = {
+            "dataset": Dataset.from_dict(dict(samples)),
+            "num_calibration_samples": len(samples["input_ids"]),
+            "max_seq_length": max(map(len, samples["input_ids"])),
+            "shuffle_calibration_samples": False,
+        }
+    oneshot(model=loaded, processor=tokenizer, recipe=QuantizationModifier(**recipe), **data)
+    loaded.save_pretrained(out, save_compressed=True)
+    tokenizer.save_pretrained(out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--scheme", choices=SCHEMES, required=True)
+    parser.add_argument("--calibration", type=Path)
+    parser.add_argument("--model-free", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.model_free:
+        without_model(arguments.model, arguments.out, arguments.scheme)
+    else:
+        with_model(arguments.model, arguments.out, arguments.scheme, arguments.calibration)
+
+
+if __name__ == "__main__":
+    main()
