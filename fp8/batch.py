@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from fp8.kv_cache import PAGE_SIZE
 QUERY_TILE = 128
 # Prefill reads keys in whole tiles, so each context is padded with zeros to a multiple of this.
 CONTEXT_MULTIPLE = 128
-# Decode attention is cut into about this many programs, enough to fill a large GPU several times.
-DECODE_PROGRAMS = 4096
+# Decode attention's programs that a large GPU runs at once. A few more would leave most of it idle while they finish.
+DECODE_WAVE = 1024
 MOST_PARTS_PER_ROW = 64
 
 
@@ -96,16 +97,18 @@ def upload(tables: Mapping[str, np.ndarray], device: torch.device, into: Tensor 
 def _split_decode_rows(lengths: np.ndarray, page_starts: np.ndarray, kv_heads: int) -> tuple[np.ndarray, np.ndarray]:
     """Cut contexts into parts of about equal size, so that one long row does not hold up the others."""
     rows = len(lengths)
-    spare = min(max(DECODE_PROGRAMS // kv_heads, 1), rows * MOST_PARTS_PER_ROW)
+    wave = max(DECODE_WAVE // kv_heads, 1)
+    room = min(-(-2 * rows // wave) * wave, rows * MOST_PARTS_PER_ROW)
     page_counts = -(-lengths // PAGE_SIZE)
+    longest = int(page_counts.max(initial=1))
     # One program merges a row's parts in turn, so more of them pay only as the square root of its length.
-    fewest_pages = math.isqrt(int(page_counts.max(initial=0)) // 8) + 1
-    pages_per_part = max(fewest_pages, -(-int(page_counts.sum()) // max(spare, 1)))
+    sizes = range(math.isqrt(longest // 4) + 1, longest + 2)
+    pages_per_part = sizes[bisect_left(sizes, True, key=lambda size: -(-page_counts // size).sum() <= room)]
     counts = -(-page_counts // pages_per_part)
     part_starts = np.concatenate(([0], np.cumsum(counts)))
     owners = np.repeat(np.arange(rows), counts)
     indices = np.arange(len(owners)) - part_starts[owners]
-    parts = np.full((rows + spare, 5), -1, np.int32)
+    parts = np.full((room, 5), -1, np.int32)
     parts[: len(owners)] = np.stack((owners, indices, counts[owners], lengths[owners], page_starts[owners]), axis=1)
     return part_starts, parts
 

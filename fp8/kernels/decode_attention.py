@@ -10,14 +10,15 @@ from torch import Tensor
 from fp8.batch import AttentionBatch
 from fp8.hardware import hardware_of
 from fp8.kernels.codes import widen
-from fp8.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
+from fp8.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel, warps_for
 from fp8.kernels.operands import Output, Target, store_row
-from fp8.kernels.pages import Pages, load_rows, padded_head_size, page_rows, pages_of
+from fp8.kernels.pages import Pages, load_rows, padded_head_size, page_rows, pages_of, prefetch_page
 from fp8.kv_cache import KvCache
 
 WARPS = 1
 STAGES = 3
-MERGED_AT_ONCE = 4
+MERGED_AT_ONCE = 8
+PREFETCHED_PAGES = tl.constexpr(3)
 
 
 def attend_single_tokens(
@@ -78,16 +79,23 @@ def _attend_part_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     """For the queries of one KV head: the weighted mean of a part's values, and log2 of its total weight."""
-    await_inputs(EARLY)
+    release_next_kernel(EARLY)
     part, head = tl.program_id(0) // pages.HEADS, tl.program_id(0) % pages.HEADS
     entry = parts + 5 * part
     row, index, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     length, page_table = tl.load(entry + 3), page_table + tl.load(entry + 4)
     if row < 0:
+        if part == 0:  # A step may hold only padding, and some program must still wait.
+            await_inputs(EARLY, RELEASE=False)
         return
     first = tl.maximum(length - WINDOW, 0) if WINDOW > 0 else 0
     first_page = first // pages.TOKENS
     page_count = tl.cdiv(length, pages.TOKENS) - first_page
+    begin, end = first_page + page_count * index // count, first_page + page_count * (index + 1) // count
+    if EARLY:
+        for ahead in tl.static_range(PREFETCHED_PAGES):
+            prefetch_page(pages, tl.load(page_table + tl.maximum(tl.minimum(begin + ahead, end - 1), 0)), head)
+    await_inputs(EARLY, RELEASE=False)
 
     # Queries are columns throughout: as the narrow operand of each product, their padding costs half as much.
     members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, pages.BLOCK)
@@ -109,7 +117,7 @@ def _attend_part_kernel(
     totals = tl.zeros((pages.TOKENS, GROUP_BLOCK), tl.float32)
     sums = tl.zeros((pages.BLOCK // 2 if CODED else pages.BLOCK, GROUP_BLOCK), tl.float32)
     odd_sums = tl.zeros_like(sums)
-    for page in range(first_page + page_count * index // count, first_page + page_count * (index + 1) // count):
+    for page in range(begin, end):
         rows = page_rows(pages, tl.load(page_table + page), head)
         positions = page * pages.TOKENS + tl.arange(0, pages.TOKENS)
         held = (positions < length) & (positions >= first) if WINDOW > 0 else positions < length
@@ -191,23 +199,23 @@ def _merge_kernel(
     AT_ONCE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row = tl.program_id(0)
+    begin, end = tl.load(part_starts + row), tl.load(part_starts + row + 1)
+    await_inputs(EARLY)
     first_column = tl.program_id(1) * HEADS_BLOCK * BLOCK
     columns = first_column + tl.arange(0, HEADS_BLOCK * BLOCK)
     heads = columns // BLOCK
-    end = tl.load(part_starts + row + 1)
     peak = tl.full(columns.shape, -1e30, tl.float32)
     total, sums = tl.zeros_like(peak), tl.zeros_like(peak)
-    for start in range(tl.load(part_starts + row), end, AT_ONCE):
-        for offset in tl.static_range(AT_ONCE):  # Unrolled, so that several parts' loads are in flight together.
-            part = start + offset
-            mask = (heads < HEADS) & (part < end)
-            log_weight = tl.load(log_weights + part * HEADS + heads, mask, float("-inf"))
-            mean = tl.load(means + part * HEADS * BLOCK + columns, mask, 0.0)
-            new_peak = tl.maximum(peak, log_weight)
-            weight, decay = tl.exp2(log_weight - new_peak), tl.exp2(peak - new_peak)
-            sums, total, peak = sums * decay + mean * weight, total * decay + weight, new_peak
+    for start in range(begin, end, AT_ONCE):
+        # Several parts' loads are in flight together.
+        parts = start + tl.arange(0, AT_ONCE)[None, :]
+        mask = (heads < HEADS)[:, None] & (parts < end)
+        log_weight = tl.load(log_weights + parts * HEADS + heads[:, None], mask, float("-inf"))
+        mean = tl.load(means + parts * HEADS * BLOCK + columns[:, None], mask, 0.0)
+        new_peak = tl.maximum(peak, tl.max(log_weight, 1))
+        weight, decay = tl.exp2(log_weight - new_peak[:, None]), tl.exp2(peak - new_peak)
+        sums, total, peak = sums * decay + tl.sum(mean * weight, 1), total * decay + tl.sum(weight, 1), new_peak
     merged = sums / tl.where(total == 0, 1.0, total)
     if SIZE == BLOCK:
         store_row(target, merged, first_column)

@@ -20,14 +20,19 @@ def power_of_two_above(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def most_warps(device: torch.device) -> int:
+    """A program has at most 1024 threads, and AMD's warps have 64."""
+    return 32 if hardware_of(device).capability else 16
+
+
 def warps_for(elements: int, per_thread: int) -> int:
-    """16 warps is the most that AMD's 64 lanes allow."""
+    """At most 16, which every GPU allows."""
     return min(max(power_of_two_above(elements // (32 * per_thread)), 1), 16)
 
 
 @triton.jit
 def await_inputs(EARLY: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
-    # Every program must call this before its first load or store: later kernels rely on the chain of waits.
+    # Only weights and the step's tables may be read before this. No kernel may skip it: later ones rely on the chain.
     if RELEASE:
         release_next_kernel(EARLY)
     if EARLY:

@@ -16,14 +16,16 @@ from fp8.product import Product
 from fp8.rounding import Activations
 from fp8.scaled_tensor import Granularity, ScaledTensor
 
-# How much of the weight is asked into the L2 cache while the kernels before this one still run.
-PREFETCH_BYTES = 16 << 20
+# Small kernels leave the memory idle, so while they run a product already fetches its weight: each program's first
+# two tiles into shared memory, and this many bytes more into the L2 cache. More would hold the small kernels up.
+PREFETCH_BYTES = 4 << 20
 
 
 class Tiling(NamedTuple):
     rows: int
     outputs: int
-    depth: int
+    depth: int  # Hopper's FP8 units sum in fewer bits than float32, so a tile ends after at most 128 products.
+    unrolled: int  # Tiles in each stage of the pipeline.
     splits: int  # K is cut into this many parts, which the result's reader adds.
     warps: int
     stages: int
@@ -34,15 +36,17 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
     if tile_rows == 128:
         outputs, depth, splits, warps, stages = 128, 128, 1, 8, 3
     else:
-        outputs, depth, warps, stages = 64, 256, 4, 4
+        outputs, depth, warps, stages = 64, 128, 4, 3 if tile_rows == 64 else 4
         # Reading at full speed takes about two programs on every processor.
         spare = 2 * hardware.processors // -(-spec.out_features // outputs)
         splits = min(power_of_two_above(spare + 1) // 2, 4, spec.in_features // 512) or 1
     input_bytes = 1 if spec.activations else spec.dtype.itemsize
     widened_bytes = 0 if spec.activations and spec.weight_dtype in hardware.native_formats else 2 * max(input_bytes, 2)
-    while depth * (stages * (outputs + tile_rows * input_bytes) + outputs * widened_bytes) > hardware.shared_memory:
+    unrolled = 1 if tile_rows == 128 else 2
+    tile_bytes = outputs + tile_rows * input_bytes
+    while depth * unrolled * (stages * tile_bytes + outputs * widened_bytes) > hardware.shared_memory:
         depth //= 2
-    return Tiling(tile_rows, outputs, depth, splits, warps, stages)
+    return Tiling(tile_rows, outputs, depth, unrolled, splits, warps, stages)
 
 
 class Matmul:
@@ -78,8 +82,11 @@ class Matmul:
         shared = math.gcd(x_cols, w_cols)
         step = next(size for size in range(tiling.depth, 0, -1) if shared % size == 0)
         share = -(-spec.in_features // (step * tiling.splits)) * step
-        prefetch = min(share, PREFETCH_BYTES // (spec.out_features * tiling.splits)) // 128 * 128
         whole = share * tiling.splits == spec.in_features and share % 16 == 0 and self._weight[0].data_ptr() % 16 == 0
+        early = whole and hardware.dependent_launch and tile_rows < 128
+        native = spec.activations and {spec.weight_dtype, spec.activation_dtype} <= set(hardware.native_formats)
+        preload = 2 * step if early and native and not shared and share >= 2 * step else 0
+        prefetch = min(share - preload, PREFETCH_BYTES // (spec.out_features * tiling.splits)) // 128 * 128
         return {
             "N": spec.out_features,
             "K": spec.in_features,
@@ -96,7 +103,9 @@ class Matmul:
             "SHARE": share,
             "SPLITS": tiling.splits,
             "STAGES": tiling.stages,
-            "PREFETCH": prefetch if whole and hardware.dependent_launch and tile_rows < 128 else 0,
+            "UNROLLED": tiling.unrolled,
+            "PRELOAD": preload,
+            "PREFETCH": prefetch if early else 0,
             "num_warps": tiling.warps,
             **launch_options(device),
         }
@@ -133,6 +142,8 @@ def _matmul_kernel(
     SHARE: tl.constexpr,
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
+    UNROLLED: tl.constexpr,
+    PRELOAD: tl.constexpr,
     PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -144,21 +155,26 @@ def _matmul_kernel(
     safe_n = n if N % TILE_N == 0 else tl.minimum(n, N - 1)
     w_rows = w + safe_n.to(tl.int64) * K + split * SHARE
     x_rows = x + safe_m.to(tl.int64) * K + split * SHARE
-    if PREFETCH > 0:
-        _prefetch(w_rows, PREFETCH)
-    await_inputs(EARLY, RELEASE=False)
-
     # The weight's scales are stored by rows and the input's by columns.
     if W_BLOCK_ROWS > 0:
         w_scale += safe_n // W_BLOCK_ROWS * ((K + W_BLOCK_COLS - 1) // W_BLOCK_COLS if W_BLOCK_COLS > 0 else 1)
     else:
         w_scale += tl.zeros_like(n)
+    w_factors = tl.load(w_scale)
+    k = tl.arange(0, TILE_K)
+    if PRELOAD > 0:
+        early_w = [tl.load(w_rows[:, None] + (at + k)[None, :], eviction_policy="evict_first") for at in (0, STEP)]
+    if PREFETCH > 0:
+        _prefetch(w_rows + PRELOAD, PREFETCH)
+    await_inputs(EARLY, RELEASE=False)
     if x_scale is not None:
         x_scale += safe_m // X_BLOCK_ROWS if X_BLOCK_ROWS > 0 else tl.zeros_like(m)
+        x_factors = tl.load(x_scale)
+    if PRELOAD > 0:
+        early_x = [tl.load(x_rows[:, None] + (at + k)[None, :], (m < rows)[:, None], 0.0) for at in (0, STEP)]
 
-    k = tl.arange(0, TILE_K)
     sums = tl.zeros((TILE_N, TILE_M), tl.float32)
-    for done in tl.range(0, SHARE, STEP, num_stages=STAGES):
+    for done in tl.range(PRELOAD, SHARE, STEP, num_stages=STAGES, loop_unroll_factor=UNROLLED):
         start = split * SHARE + done
         if SHARE * SPLITS == K and STEP == TILE_K:
             w_tile = tl.load(w_rows[:, None] + (done + k)[None, :], eviction_policy="evict_first")
@@ -183,11 +199,14 @@ def _matmul_kernel(
             sums = _dot(w_tile, x_tile, sums)
     # Not sooner: the next product's prefetch should fill the time in which small kernels leave the memory idle.
     release_next_kernel(EARLY)
+    # Used last, or the loop's first loads would wait for the input. `where` keeps that in registers until here.
+    for tile in tl.static_range(PRELOAD // STEP):
+        sums = _dot(early_w[tile], tl.where((m < rows)[:, None], early_x[tile], tl.zeros_like(early_x[tile])), sums)
 
     if W_BLOCK_COLS == 0:
-        sums *= tl.load(w_scale)[:, None]
+        sums *= w_factors[:, None]
     if x_scale is not None and X_BLOCK_COLS == 0:
-        sums *= tl.load(x_scale)[None, :]
+        sums *= x_factors[None, :]
     if bias is not None:
         sums += tl.load(bias + safe_n, split == 0, 0.0).to(tl.float32)[:, None]
     places = parts + (split * rows + m).to(tl.int64)[None, :] * N + n[:, None]
@@ -197,8 +216,8 @@ def _matmul_kernel(
 @triton.jit
 def _dot(w_tile: tl.tensor, x_tile: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if w_tile.dtype.is_fp8():
-        # Hopper's FP8 units keep sums in fewer bits than float32, so they are moved out every 128 products.
-        sums = tl.dot(w_tile, x_tile.T, sums, max_num_imprecise_acc=min(w_tile.shape[1], 128))
+        # Added apart, in float32. With `max_num_imprecise_acc` the tensor cores would run one instruction at a time.
+        sums += tl.dot(w_tile, x_tile.T)
     else:
         sums = tl.dot(w_tile, x_tile.T, sums, input_precision="ieee")
     return sums

@@ -73,7 +73,7 @@ class Output:
             return self._data
         if self.mode == "plain":
             return self._rounding.apply(self._data)
-        return ScaledTensor(self._data, self._scale, (1, self.group) if self.group else None)
+        return ScaledTensor._unchecked(self._data, self._scale, (1, self.group) if self.group else None)
 
 
 def _fused_mode(rounding: Rounding | None) -> tuple[str, int]:

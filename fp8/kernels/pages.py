@@ -59,6 +59,25 @@ def load_rows(pages: Pages, store: tl.tensor, rows: tl.tensor, held: tl.tensor) 
 
 
 @triton.jit
+def prefetch_page(pages: Pages, page: tl.tensor, head: tl.tensor) -> None:
+    """Ask an NVIDIA GPU's L2 cache for a page. A later write to it is still seen."""
+    rows = page_rows(pages, page, head)
+    LINE: tl.constexpr = 1024 // pages.key_store.dtype.element_ty.primitive_bitwidth
+    for offset in tl.static_range(0, pages.SIZE, LINE):
+        _prefetch_lines(pages.key_store + rows * pages.SIZE + offset)
+        _prefetch_lines(pages.value_store + rows * pages.SIZE + offset)
+    if pages.SCALES == "token":
+        _prefetch_lines(pages.key_scales + rows)
+        _prefetch_lines(pages.value_scales + rows)
+
+
+@triton.jit
+def _prefetch_lines(places: tl.tensor) -> None:
+    instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(instruction, "=r,l", [places.to(tl.int64)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _dequantize_kernel(pages: Pages, context_pages: tl.tensor, out: tl.tensor, EARLY: tl.constexpr) -> None:
     await_inputs(EARLY)
     index, head = tl.program_id(0), tl.program_id(1)

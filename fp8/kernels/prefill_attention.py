@@ -14,12 +14,16 @@ from fp8.kernels.pages import dequantize_pages
 from fp8.kv_cache import PAGE_SIZE, KvCache
 
 
-def key_tiling(block: int, hardware: Hardware) -> tuple[int, int, int]:
-    """Keys per tile, pipeline stages and warps: the largest setting that fits in shared memory."""
-    for keys, stages in ((128, 3), (64, 3), (64, 2), (32, 2)):
+def key_tiling(block: int, hardware: Hardware) -> tuple[int, dict[str, int]]:
+    """Keys per tile, and launch options. Measured with benchmarks/attention.py, and shrunk to fit shared memory."""
+    for keys, stages in ((64, 2), (32, 2)):
         if (QUERY_TILE + 2 * keys * stages) * block * 2 <= hardware.shared_memory:
-            return keys, stages, 8
-    return 32, 1, 8
+            break
+    else:
+        keys, stages = 32, 1
+    # With so few registers two programs share a Hopper processor, and one's softmax runs beside the other's products.
+    registers = {"maxnreg": 128} if hardware.capability == 90 and block <= 128 else {}
+    return keys, {"num_warps": 8, "num_stages": stages, **registers}
 
 
 def attend_chunks(queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, out: Tensor) -> None:
@@ -27,7 +31,7 @@ def attend_chunks(queries: Tensor, cache: KvCache, batch: AttentionBatch, window
     _, heads, size = queries.shape
     context = dequantize_pages(cache, batch.context_pages)
     _, _, tokens, block = context.shape
-    key_tile, stages, warps = key_tiling(block, hardware_of(queries.device))
+    key_tile, options = key_tiling(block, hardware_of(queries.device))
     _prefill_kernel[(batch.query_tiles.shape[0] * heads,)](
         queries,
         TensorDescriptor.from_tensor(context.view(-1, block), [key_tile, block]),
@@ -43,8 +47,7 @@ def attend_chunks(queries: Tensor, cache: KvCache, batch: AttentionBatch, window
         PAGE_SIZE,
         QUERY_TILE,
         key_tile,
-        num_warps=warps,
-        num_stages=stages,
+        **options,
         **launch_options(queries.device),
     )
 

@@ -78,8 +78,15 @@ def _map_rows_kernel(
     mask = columns < target.COLS
     values = load_row(source, columns, mask)
     if GATED:
-        values *= tl.sigmoid(values) * load_row(source, columns + target.COLS, mask)
+        values *= _sigmoid(values) * load_row(source, columns + target.COLS, mask)
     store_row(target, values, first_column)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    # Two instructions of the special function unit. tl.sigmoid adds as many again to care for subnormal numbers.
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit
@@ -93,14 +100,14 @@ def _add_norm_kernel(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     columns = tl.arange(0, BLOCK)
     mask = columns < target.COLS
+    gains = tl.load(weight + columns, mask, 0.0)
+    await_inputs(EARLY)
     places = residual + tl.program_id(0).to(tl.int64) * target.COLS + columns
-    gains = tl.load(weight + columns, mask, 0.0).to(tl.float32)
     hidden = tl.load(places, mask, 0.0)
     if ADDS:
         hidden = (hidden.to(tl.float32) + load_row(update, columns, mask)).to(hidden.dtype)
         tl.store(places, hidden, mask)
     values = hidden.to(tl.float32)
-    store_row(target, values * tl.rsqrt(tl.sum(values * values) / target.COLS + eps) * gains, 0)
+    store_row(target, values * tl.rsqrt(tl.sum(values * values) / target.COLS + eps) * gains.to(tl.float32), 0)
