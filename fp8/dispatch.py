@@ -8,7 +8,7 @@ import torch
 
 from fp8.backends.base import Backend, ProductSpec
 from fp8.backends.fbgemm import FbgemmBackend
-from fp8.backends.reference import ReferenceBackend
+from fp8.backends.reference import ReferenceBackend, cpu_weight_dtype
 from fp8.backends.scaled_mm import ScaledMmBackend
 from fp8.backends.triton import TritonBackend
 from fp8.formats import E4M3, E4M3_FNUZ
@@ -24,7 +24,7 @@ BACKENDS: dict[str, type[Backend]] = {
     "reference": ReferenceBackend,
 }
 # Up to here a product is bound by reading the weight, which Triton does fastest: see benchmarks/gemm.py.
-FEW_ROWS = 64
+FEW_ROWS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,9 @@ def choose_backend(spec: ProductSpec, device: torch.device, requested: str = "au
         many_rows = _first_working(("scaled-mm", "fbgemm", "triton", "reference"), spec, device, reasons)
         reasons.append(f"the fastest that passed a trial product on {hardware.arch}")
     if many_rows == "reference" and device.type == "cpu":
-        reasons.append("codes are widened once at load, which takes 2 or 4 more bytes a weight")
+        reasons.append(
+            f"codes are widened once at load, which takes {cpu_weight_dtype(spec).itemsize} more bytes a weight"
+        )
     choice = Choice(spec, few_rows, many_rows, tuple(dict.fromkeys(reasons)))
     logger.debug("%d x %d layers run on %s", spec.out_features, spec.in_features, choice.describe())
     return choice

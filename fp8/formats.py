@@ -18,7 +18,7 @@ def largest(dtype: torch.dtype) -> float:
 
 def widen(codes: Tensor, dtype: torch.dtype) -> Tensor:
     """The values of `codes` in a wider float type, which holds every one of them exactly."""
-    if codes.device.type != "cpu" or codes.numel() < 4096:
+    if codes.numel() < 4096 or not codes.is_cpu:
         return codes.to(dtype)
     # On a CPU, torch converts FP8 one element at a time; a table is several times faster.
     table = torch.arange(256, dtype=torch.uint8).view(codes.dtype).to(dtype)

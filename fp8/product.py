@@ -20,11 +20,11 @@ class Product:
         return self.parts.shape[1:]
 
     def finish(self, dtype: torch.dtype) -> Tensor:
-        values = self.parts[0] if len(self.parts) == 1 else self.parts.sum(0)
+        values = self.parts[0] if self.parts.shape[0] == 1 else self.parts.sum(0)
         if self.row_scale is not None:
             values = values * self.row_scale
         if self.column_scale is not None:
             values = values * self.column_scale.T
         if self.bias is not None:
             values = values + self.bias
-        return values.to(dtype)
+        return values if values.dtype == dtype else values.to(dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fp8.formats import E4M3, FP8_DTYPES, largest
-from fp8.scaled_tensor import Granularity, ScaledTensor, fit_scale, scale_shape, spread_scale
+from fp8.scaled_tensor import Granularity, ScaledTensor, checked_block_shape, fit_scale, scale_shape, spread_scale
 
 # Gives an all-zero row a positive scale, so that its codes are zeros and not NaN.
 SMALLEST_ABSMAX = 1e-12
@@ -47,21 +47,21 @@ def quantize_unchecked(
     limit: float,
 ) -> ScaledTensor:
     """`fp8_quantize` for callers that checked their arguments once, with codes kept within `limit`."""
-    values = x.detach().float()
+    values = (x.detach() if x.requires_grad else x).float()
     if scale is None:
         absmax = _absmax(values, granularity)
         if upper_bound is not None:
             absmax = absmax.clamp(max=upper_bound.to(absmax) if isinstance(upper_bound, Tensor) else upper_bound)
         # A GPU turns division by a Python number into multiplication by its reciprocal, which rounds differently.
-        scale = absmax.clamp_(min=SMALLEST_ABSMAX).div_(absmax.new_full((), limit))
+        scale = absmax.clamp_(min=SMALLEST_ABSMAX).div_(limit if absmax.is_cpu else absmax.new_full((), limit))
         if power_of_two:
             scale = _round_up_to_power_of_two(scale)
     else:
         scale = fit_scale(scale, values, granularity)
-    block_shape = None if isinstance(granularity, str) else granularity
+    block_shape = None if isinstance(granularity, str) else checked_block_shape(granularity)
     # Clamped first: a cast turns overflow into NaN or infinity, depending on the format and on torch's version.
     codes = (values / spread_scale(scale, x.shape, block_shape)).clamp_(-limit, limit).to(dtype)
-    return ScaledTensor(codes, scale, block_shape)
+    return ScaledTensor._unchecked(codes, scale, block_shape)
 
 
 def require_usable_scale(scale: Tensor, name: str) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from fp8.batch import AttentionBatch, Span
 from fp8.formats import widen
@@ -24,8 +24,7 @@ class Norm(NamedTuple):
     eps: float
 
     def apply(self, x: Tensor) -> Tensor:
-        values = x.float()
-        return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + self.eps) * self.weight
+        return rms_norm(x.float(), self.weight.shape, eps=self.eps).mul_(self.weight)
 
 
 def quantize(x: Tensor, rounding: Rounding | None) -> Activations:
@@ -61,11 +60,11 @@ def rope_append(
     if norms is not None:
         queries, keys = rotating[:, : -cache.kv_heads], rotating[:, -cache.kv_heads :]
         rotating = torch.cat((norms[0].apply(queries), norms[1].apply(keys)), dim=1)
-    cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
+    cos, sin = rotary.index_select(0, batch.positions).unsqueeze(1).chunk(2, dim=-1)
     low, high = rotating.chunk(2, dim=-1)
     rotated = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
     keys, slots = rotated[:, -cache.kv_heads :], batch.slots
-    if len(slots) > sum(span.length for span in batch.spans):
+    if slots.shape[0] > sum(span.length for span in batch.spans):
         keys, values, slots = keys[slots >= 0], values[slots >= 0], slots[slots >= 0]
     places = (slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE)
     _write(cache.keys, cache.key_scales, places, keys)
@@ -91,7 +90,7 @@ def attend(
 
 
 def read_context(cache: KvCache, span: Span) -> tuple[Tensor, Tensor]:
-    """The keys and values up to the end of `span`, each [kv_heads, tokens, size] in the model's dtype."""
+    """The keys and values up to the end of `span`, each [kv_heads, tokens, size]. Codes are widened to float32."""
     end = span.start + span.length
     pages = torch.frombuffer(span.pages[: -(-end // PAGE_SIZE)], dtype=torch.int32).to(cache.keys.device)
 
@@ -99,7 +98,7 @@ def read_context(cache: KvCache, span: Span) -> tuple[Tensor, Tensor]:
         held = store.index_select(0, pages).transpose(0, 1)
         if scales is not None:
             scales = scales[pages].transpose(0, 1)[..., None] if scales.ndim == 3 else scales[:, None, None, None]
-            held = (widen(held, torch.float32) * scales).to(cache.dtype)
+            held = widen(held, torch.float32) * scales
         return held.flatten(1, 2)[:, :end]
 
     return read(cache.keys, cache.key_scales), read(cache.values, cache.value_scales)
@@ -121,9 +120,9 @@ def _write(store: Tensor, scales: Tensor | None, places: tuple[Tensor, slice, Te
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, start: int, window: int | None) -> Tensor:
-    first, end = max(start + 1 - window, 0) if window else 0, start + len(queries)
-    keys, values = keys[None, :, first:end], values[None, :, first:end]
-    if len(queries) == 1:
+    first, end = max(start + 1 - window, 0) if window else 0, start + queries.shape[0]
+    queries, keys, values = queries.to(keys.dtype), keys[None, :, first:end], values[None, :, first:end]
+    if queries.shape[0] == 1:
         # With no mask to tell them apart, the heads that share keys can stand in for a run of queries.
         grouped = queries.unflatten(1, (keys.shape[1], -1))
         return scaled_dot_product_attention(grouped, keys, values).flatten(1, 2)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -30,9 +30,18 @@ class ScaledTensor:
         granularity: Granularity = "tensor" if scale.numel() == 1 else "row"
         if block_shape is not None:
             granularity = block_shape = checked_block_shape(block_shape)
+        self._fill(data, fit_scale(scale, data, granularity), block_shape)
+
+    @classmethod
+    def _unchecked(cls, data: Tensor, scale: Tensor, block_shape: BlockShape | None) -> Self:
+        """For scales that were made to fit. A decoding step builds hundreds of these."""
+        return object.__new__(cls)._fill(data, scale, block_shape)
+
+    def _fill(self, data: Tensor, scale: Tensor, block_shape: BlockShape | None) -> Self:
         object.__setattr__(self, "data", data)
-        object.__setattr__(self, "scale", fit_scale(scale, data, granularity))
+        object.__setattr__(self, "scale", scale)
         object.__setattr__(self, "block_shape", block_shape)
+        return self
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.data, self.scale))
@@ -43,8 +52,9 @@ class ScaledTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The real values, multiplied out in float32 (or float64) and then cast to `dtype`."""
-        values = widen(self.data, torch.promote_types(dtype, torch.float32))
-        return (values * spread_scale(self.scale, self.data.shape, self.block_shape)).to(dtype)
+        values = widen(self.data, dtype if dtype == torch.float64 else torch.float32)
+        values *= spread_scale(self.scale, self.data.shape, self.block_shape)
+        return values if values.dtype == dtype else values.to(dtype)
 
 
 def checked_block_shape(block_shape: object) -> BlockShape:

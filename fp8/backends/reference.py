@@ -12,29 +12,32 @@ from fp8.rounding import Activations
 from fp8.scaled_tensor import ScaledTensor
 
 
+def cpu_weight_dtype(spec: ProductSpec) -> torch.dtype:
+    """A CPU is slow at converting codes, so it widens them once, exactly, to this."""
+    # torch's x86 builds multiply float32 inputs by float16 weights, with float32 sums, as fast as memory is read.
+    packs = torch.backends.quantized.engine in ("x86", "fbgemm")
+    return torch.float16 if packs and not isinstance(spec.weight_granularity, tuple) else torch.float32
+
+
 class ReferenceBackend(Backend):
     def __init__(self, spec: ProductSpec, weight: ScaledTensor, bias: Tensor | None) -> None:
         super().__init__(spec, weight, bias)
-        # A CPU is slow at converting codes, so it does that once. bfloat16 holds them exactly in half the bytes.
-        self._codes: Tensor | None = None
+        self._packed_codes: object | None = None
         self._values: Tensor | None = None
-        if weight.data.device.type == "cpu":
-            if spec.dtype == torch.bfloat16 and weight.block_shape is None and not isinstance(spec.activations, tuple):
-                self._codes = widen(weight.data, torch.bfloat16)
-            else:
-                self._values = weight.dequantize()
+        if weight.data.is_cpu and cpu_weight_dtype(spec) == torch.float16:
+            self._packed_codes = torch.ops.quantized.linear_prepack_fp16(widen(weight.data, torch.float32), None)
+            self._output_scale = weight.scale.T
+        elif weight.data.is_cpu:
+            self._values = weight.dequantize()
 
     @staticmethod
     def refusal(spec: ProductSpec, hardware: Hardware) -> str | None:
         return None
 
     def multiply(self, x: Activations) -> Product:
-        if self._codes is None:
-            values = self.weight.dequantize() if self._values is None else self._values
-            inputs = x.dequantize() if isinstance(x, ScaledTensor) else x.float()
-            return Product(linear(inputs, values)[None], bias=self.bias)
-        inputs = widen(x.data, torch.bfloat16) if isinstance(x, ScaledTensor) else x
-        # torch's matrix-vector kernel is about twice as fast as its matrix product of one row.
-        sums = torch.mv(self._codes, inputs[0])[None] if len(inputs) == 1 else linear(inputs, self._codes)
-        row_scale = x.scale.expand(len(inputs), 1) if isinstance(x, ScaledTensor) else None
-        return Product(sums[None], row_scale, self.weight.scale.expand(len(self._codes), 1), self.bias)
+        inputs = x.dequantize() if isinstance(x, ScaledTensor) else x.float()
+        if self._packed_codes is None:
+            sums = linear(inputs, self.weight.dequantize() if self._values is None else self._values)
+        else:
+            sums = torch.ops.quantized.linear_dynamic_fp16(inputs, self._packed_codes).mul_(self._output_scale)
+        return Product(sums[None], bias=self.bias)
