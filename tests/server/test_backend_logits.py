@@ -1,6 +1,7 @@
 """Real exporters' checkpoints on every backend: in prefill, and decoded token by token (on a GPU, from graphs)."""
 
 import shutil
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -73,6 +74,10 @@ def test_logits_meet_the_weight_only_limit(name, backend, pretend):
     )
 
 
+def rounded_input(scale, module, args):
+    return (nearest(args[0] / scale, torch.float8_e4m3fn) * scale).float()
+
+
 @pytest.fixture(scope="module")
 def shrunken(tmp_path_factory):
     """ct-static with input scales 16 times too small, and what transformers' layers make of it."""
@@ -85,9 +90,7 @@ def shrunken(tmp_path_factory):
         parameter.copy_(stored[name].float() * stored.get(f"{name}_scale", torch.ones(1)).float())
     for name, module in model.named_modules():
         if (scale := stored.get(f"{name}.input_scale")) is not None:
-            module.register_forward_pre_hook(
-                lambda _, args, s=scale.double(): (nearest(args[0] / s, torch.float8_e4m3fn) * s).float()
-            )
+            module.register_forward_pre_hook(partial(rounded_input, scale.double()))
     return folder, model(expected("ct-static")["input_ids"][None]).logits[0]
 
 

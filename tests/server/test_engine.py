@@ -1,6 +1,7 @@
 import gc
 import warnings
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -65,7 +66,7 @@ def test_preemption_chunking_and_neighbours_change_no_token():
 
     assert ids(tokens) == alone
     queue = [report.waiting for report in reports]
-    assert any(after > before for before, after in zip(queue, queue[1:], strict=False)), "nothing was preempted"
+    assert any(after > before for before, after in pairwise(queue)), "nothing was preempted"
 
 
 def test_the_same_prompt_gives_the_same_output_first_and_hundredth():
@@ -196,6 +197,20 @@ def test_after_the_start_nothing_compiles_and_no_step_waits_for_the_device(name,
         torch.cuda.set_sync_debug_mode("default")
 
     assert compiled == []
+
+
+@ON_GPU
+def test_a_few_prompt_tokens_join_the_decode_graph_and_give_what_prefill_gives(monkeypatch):
+    engine = Engine(replace(ANYWHERE, weight_only=True))
+    wanted = engine.logits(TEXT).log_softmax(1)  # This also caches the first page.
+    monkeypatch.setattr(engine._runner, "_forward", None)  # Only steps outside a graph call it.
+    lengths = [64, 1, 40, 9]
+
+    tokens, _, _ = run(engine, [Request(n, TEXT[:n], 1, logprobs=0) for n in lengths])
+
+    for length in lengths:
+        (token,) = tokens[length]
+        assert token.logprobs.chosen == pytest.approx(wanted[length - 1].max().item(), abs=0.05)  # bfloat16's noise.
 
 
 @ON_GPU

@@ -17,6 +17,8 @@ from fp8_server.model.decoder import Decoder
 
 # Block-scaled products would otherwise pad their input to this, with a copy in every layer.
 ROW_MULTIPLE = 4
+# Launching a step's kernels one by one takes as long as decode attention over about this many cached tokens.
+MOST_REREAD_TOKENS = 2**19
 
 
 @contextmanager
@@ -64,6 +66,8 @@ class Runner:
 
     def run(self, chunks: Many[Chunk]) -> Hidden:
         device = self.decoder.device
+        if self._graphs and _pays_to_replay(chunks, self._graph_sizes[-1]):
+            chunks = [single for chunk in chunks for single in _token_by_token(chunk)]
         singles = sum(chunk.length == 1 for chunk in chunks)
         replayed = singles == len(chunks) and bool(self._graphs)
         if replayed:
@@ -99,6 +103,24 @@ class Runner:
         token_ids = torch.maximum(tables.pop("known"), self.drawn.index_select(0, tables.pop("drawn_rows")))
         wanted = tables.pop("wanted", None)
         return self.decoder.forward(token_ids, AttentionBatch(_spans(chunks), **tables), self.caches, wanted)
+
+
+def _pays_to_replay(chunks: Many[Chunk], most_rows: int) -> bool:
+    """Whether a step's few prompt tokens should join a decode graph, where each reads its whole context by itself."""
+    longer = [chunk for chunk in chunks if chunk.length > 1]
+    return (
+        bool(longer)
+        and not any(chunk.scored for chunk in longer)  # Prompt logprobs stay those of prefill, whatever the length.
+        and sum(chunk.length for chunk in chunks) <= most_rows
+        and sum(chunk.length * (chunk.start + chunk.length) for chunk in longer) <= MOST_REREAD_TOKENS
+    )
+
+
+def _token_by_token(chunk: Chunk) -> list[Chunk]:
+    # Later tokens see earlier ones, since each layer writes all its keys before any attention reads them.
+    last = chunk.start + chunk.length - 1
+    earlier = [Chunk(chunk.sequence, position, 1, False, range(0)) for position in range(chunk.start, last)]
+    return [*earlier, chunk._replace(start=last, length=1)]
 
 
 def _spans(chunks: Many[Chunk]) -> list[Span]:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8.kernels.launch import power_of_two_above
+from fp8.kernels.launch import most_warps, power_of_two_above
 from fp8_server.engine.sampling.rules import Rules
 
 DRAW_BLOCK = 4096
@@ -15,7 +15,8 @@ TRUNCATE_BLOCK = 16384
 def truncate(scores: Tensor, rules: Rules) -> None:
     rows, vocab = scores.shape
     block = min(power_of_two_above(vocab), TRUNCATE_BLOCK)
-    _truncate_kernel[(rows,)](scores, rules.top_k, rules.top_p, rules.typical_p, vocab, block, num_warps=16)
+    warps = most_warps(scores.device)
+    _truncate_kernel[(rows,)](scores, rules.top_k, rules.top_p, rules.typical_p, vocab, block, num_warps=warps)
 
 
 def draw(scores: Tensor, rules: Rules | None, out: Tensor) -> None:
@@ -96,17 +97,19 @@ def _keep(scores: tl.tensor, amount: tl.tensor, RULE: tl.constexpr, VOCAB: tl.co
     if RULE == "typical":
         low, high = -tl.maximum(peak - mean, mean - least), tl.zeros_like(peak)
     # The cut lies in [low, high]. Each pass moves one end to a merit that occurs, so that the two meet exactly.
+    low_weight, high_weight = tl.full((), VOCAB, tl.float32) if RULE == "count" else total, tl.zeros_like(peak)
+    guess = tl.full((), False, tl.int1)
     while (low < high) & (peak < INF):
-        middle = 0.5 * low + 0.5 * high
-        middle = tl.where(middle > low, middle, high)
-        weight, above, below = (
-            tl.zeros((BLOCK // 8,), tl.float32),
-            tl.full((BLOCK // 8,), INF, tl.float32),
-            tl.full((BLOCK // 8,), -INF, tl.float32),
-        )
+        # Guessing from the weights at the two ends saves passes. A poor guess is followed by a bisection.
+        share = tl.clamp((low_weight - target) / tl.maximum(low_weight - high_weight, 1e-30), 0.03, 0.97)
+        share, width = tl.where(guess, share, 0.5), high - low
+        middle = (1 - share) * low + share * high
+        middle = tl.where((middle > low) & (middle < high), middle, high)
+        weight = tl.zeros((BLOCK // 4,), tl.float32)
+        above, below = weight + INF, weight - INF
         for start in range(0, VOCAB, BLOCK):
-            for piece in tl.static_range(8):
-                values = _load(scores, start + piece * (BLOCK // 8), VOCAB, BLOCK // 8)
+            for piece in tl.static_range(4):
+                values = _load(scores, start + piece * (BLOCK // 4), VOCAB, BLOCK // 4)
                 merit = _merit(values, mean, RULE)
                 kept = merit >= middle
                 weight += tl.where(kept, 1.0 if RULE == "count" else tl.exp(values - peak), 0.0)
@@ -115,6 +118,8 @@ def _keep(scores: tl.tensor, amount: tl.tensor, RULE: tl.constexpr, VOCAB: tl.co
         kept_weight, least_kept, best_dropped = tl.sum(weight), tl.min(above), tl.max(below)
         enough = (kept_weight >= target) & (least_kept < INF)
         low, high = tl.where(enough, least_kept, low), tl.where(enough, high, tl.maximum(best_dropped, low))
+        low_weight, high_weight = tl.where(enough, kept_weight, low_weight), tl.where(enough, high_weight, kept_weight)
+        guess = ~guess | (high - low < 0.5 * width)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         values = _load(scores, start, VOCAB, BLOCK)
