@@ -13,7 +13,7 @@ from servers import Server
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "The capital of France is"
+PROMPT = "The Eiffel Tower is in the city of"  # " Paris" leads by over 4 in logprob, so rounding cannot change it.
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 WEATHER = {
     "name": "get_weather",
@@ -57,7 +57,7 @@ def test_inference_client_gets_the_same_sensible_text_streamed_and_not(hf):
 
 
 def test_inference_client_follows_stops_and_grammars(hf):
-    assert hf.text_generation(PROMPT, stop=["Paris"], return_full_text=False) == " Paris"
+    assert hf.text_generation(PROMPT, stop=["Paris"], max_new_tokens=6, return_full_text=False) == " Paris"
     grammar = {"type": "regex", "value": " (Lyon|Paris)!"}
     assert hf.text_generation(PROMPT, grammar=grammar, return_full_text=False) == " Paris!"
 
