@@ -101,7 +101,7 @@ def _obstacle(name: str, spec: ProductSpec, device: torch.device) -> str | None:
     refusal = BACKENDS[name].refusal(spec, hardware_of(device))
     if refusal or name == "reference":
         return refusal
-    return _trial_failure(name, replace(spec, out_features=256, in_features=512), device)
+    return _trial_failure(name, replace(spec, out_features=256, in_features=512, experts=0), device)
 
 
 @functools.cache

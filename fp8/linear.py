@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8.backends.base import ProductSpec
-from fp8.dispatch import BACKENDS, FEW_ROWS, choose_backend, require_backend_name
+from fp8.dispatch import BACKENDS, FEW_ROWS, Choice, choose_backend, require_backend_name
 from fp8.formats import E4M3, FP8_DTYPES, largest, without_minus_zero
 from fp8.ops import ops_for
 from fp8.product import Product
@@ -118,33 +118,40 @@ class Fp8Linear(nn.Module):
         self._bound.clear()
 
 
+def prepare(layer: Fp8Linear, dtype: torch.dtype, experts: int = 0) -> tuple[Choice, ScaledTensor, Rounding | None]:
+    """The backends for a layer, with its weight and its input's rounding in the form that its device takes."""
+    weight = ScaledTensor(layer.weight, layer.weight_scale, layer._block_shape)
+    asked = ProductSpec(
+        layer.out_features // (experts or 1),
+        layer.in_features,
+        layer.weight.dtype,
+        weight.granularity,
+        layer._activations,
+        layer._activation_dtype,
+        dtype,
+        experts,
+    )
+    choice = choose_backend(asked, layer.weight.device, layer._backend)
+    spec = choice.spec
+    input_scale, limit = layer.input_scale, largest(spec.activation_dtype)
+    if spec.weight_dtype != asked.weight_dtype:
+        # A byte is worth half as much in e4m3fnuz. The layer's own state stays as the checkpoint had it.
+        layer.weight = without_minus_zero(layer.weight)
+        weight = ScaledTensor(layer.weight.view(spec.weight_dtype), weight.scale * 2, weight.block_shape)
+        input_scale, limit = None if input_scale is None else input_scale * 2, largest(E4M3) / 2
+    if spec.activations is None:
+        return choice, weight, None
+    bounds = (layer._upper_bound, layer._power_of_two)
+    return choice, weight, Rounding(spec.activations, spec.activation_dtype, limit, input_scale, *bounds)
+
+
 class BoundLinear:
     """A layer with its backends chosen. Callers that fuse operations round its input and finish its product."""
 
     def __init__(self, layer: Fp8Linear, dtype: torch.dtype) -> None:
-        weight = ScaledTensor(layer.weight, layer.weight_scale, layer._block_shape)
-        asked = ProductSpec(
-            layer.out_features,
-            layer.in_features,
-            layer.weight.dtype,
-            weight.granularity,
-            layer._activations,
-            layer._activation_dtype,
-            dtype,
-        )
-        self.choice = choose_backend(asked, layer.weight.device, layer._backend)
-        spec = self.choice.spec
-        input_scale, limit = layer.input_scale, largest(spec.activation_dtype)
-        if spec.weight_dtype != asked.weight_dtype:
-            # A byte is worth half as much in e4m3fnuz. The layer's own state stays as the checkpoint had it.
-            layer.weight = without_minus_zero(layer.weight)
-            weight = ScaledTensor(layer.weight.view(spec.weight_dtype), weight.scale * 2, weight.block_shape)
-            input_scale, limit = None if input_scale is None else input_scale * 2, largest(E4M3) / 2
-        self.rounding = spec.activations and Rounding(
-            spec.activations, spec.activation_dtype, limit, input_scale, layer._upper_bound, layer._power_of_two
-        )
+        self.choice, weight, self.rounding = prepare(layer, dtype)
         names = (self.choice.few_rows, self.choice.many_rows)
-        backends = {name: BACKENDS[name](spec, weight, layer.bias) for name in set(names)}
+        backends = {name: BACKENDS[name](self.choice.spec, weight, layer.bias) for name in set(names)}
         self._few_rows, self._many_rows = (backends[name] for name in names)
 
     def multiply(self, x: Activations) -> Product:

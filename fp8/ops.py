@@ -11,6 +11,7 @@ from fp8.kv_cache import KvCache
 from fp8.product import Product
 from fp8.reference import Norm
 from fp8.rounding import Activations, Rounding
+from fp8.routing import Routing
 
 
 class Ops(Protocol):
@@ -25,6 +26,8 @@ class Ops(Protocol):
     ) -> Activations: ...
 
     def swiglu(self, gate_up: Product, dtype: torch.dtype, rounding: Rounding | None) -> Activations: ...
+
+    def route(self, logits: Product, choices: int, renormalize: bool) -> Routing: ...
 
     def rope_append(
         self, qkv: Product, rotary: Tensor, norms: tuple[Norm, Norm] | None, cache: KvCache, batch: AttentionBatch

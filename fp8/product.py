@@ -20,7 +20,7 @@ class Product:
         return self.parts.shape[1:]
 
     def finish(self, dtype: torch.dtype) -> Tensor:
-        values = self.parts[0] if self.parts.shape[0] == 1 else self.parts.sum(0)
+        values = self.parts[0] if self.parts.shape[0] == 1 else self.parts.sum(0, dtype=torch.float32)
         if self.row_scale is not None:
             values = values * self.row_scale
         if self.column_scale is not None:

@@ -49,19 +49,21 @@ def quantize_unchecked(
     """`fp8_quantize` for callers that checked their arguments once, with codes kept within `limit`."""
     values = (x.detach() if x.requires_grad else x).float()
     if scale is None:
-        absmax = _absmax(values, granularity)
-        if upper_bound is not None:
-            absmax = absmax.clamp(max=upper_bound.to(absmax) if isinstance(upper_bound, Tensor) else upper_bound)
-        # A GPU turns division by a Python number into multiplication by its reciprocal, which rounds differently.
-        scale = absmax.clamp_(min=SMALLEST_ABSMAX).div_(limit if absmax.is_cpu else absmax.new_full((), limit))
-        if power_of_two:
-            scale = _round_up_to_power_of_two(scale)
+        scale = scale_from_absmax(_absmax(values, granularity), upper_bound, power_of_two, limit)
     else:
         scale = fit_scale(scale, values, granularity)
     block_shape = None if isinstance(granularity, str) else checked_block_shape(granularity)
     # Clamped first: a cast turns overflow into NaN or infinity, depending on the format and on torch's version.
     codes = (values / spread_scale(scale, x.shape, block_shape)).clamp_(-limit, limit).to(dtype)
     return ScaledTensor._unchecked(codes, scale, block_shape)
+
+
+def scale_from_absmax(absmax: Tensor, upper_bound: Tensor | float | None, power_of_two: bool, limit: float) -> Tensor:
+    if upper_bound is not None:
+        absmax = absmax.clamp(max=upper_bound.to(absmax) if isinstance(upper_bound, Tensor) else upper_bound)
+    # A GPU turns division by a Python number into multiplication by its reciprocal, which rounds differently.
+    scale = absmax.clamp(min=SMALLEST_ABSMAX).div_(limit if absmax.is_cpu else absmax.new_full((), limit))
+    return _round_up_to_power_of_two(scale) if power_of_two else scale
 
 
 def require_usable_scale(scale: Tensor, name: str) -> None:

@@ -12,6 +12,7 @@ from fp8.kv_cache import PAGE_SIZE, KvCache
 from fp8.product import Product
 from fp8.quantize import fp8_quantize
 from fp8.rounding import Activations, Rounding
+from fp8.routing import Routing
 
 # Bounds the mask, and the scores that some of torch's attention kernels keep, for a long chunk.
 QUERIES_AT_ONCE = 1024
@@ -46,6 +47,14 @@ def swiglu(gate_up: Product, dtype: torch.dtype, rounding: Rounding | None) -> A
     """silu(gate) * up, where `gate_up` holds the two side by side."""
     gate, up = gate_up.finish(torch.float32).chunk(2, dim=-1)
     return _as_input(silu(gate) * up, dtype, rounding)
+
+
+def route(logits: Product, choices: int, renormalize: bool) -> Routing:
+    """Each token's likeliest experts, weighted by their softmax over all experts or over the chosen ones."""
+    weights, experts = logits.finish(torch.float32).softmax(1).topk(choices)
+    if renormalize:
+        weights /= weights.sum(1, keepdim=True)
+    return Routing(experts.T.int().contiguous(), weights.T.contiguous())
 
 
 def rope_append(

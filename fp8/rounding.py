@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8.quantize import quantize_unchecked
+from fp8.quantize import quantize_unchecked, scale_from_absmax
 from fp8.scaled_tensor import Granularity, ScaledTensor
 
 Activations = ScaledTensor | Tensor
@@ -16,9 +16,13 @@ class Rounding:
     granularity: Granularity
     dtype: torch.dtype
     limit: float  # The largest code to use.
-    scale: Tensor | None = None  # A stored [1, 1] scale. None computes scales from each input.
+    scale: Tensor | None = None  # Given scales, which fit the granularity. None computes them from each input.
     upper_bound: float | None = None
     power_of_two: bool = False
+
+    def scale_for(self, absmax: Tensor) -> Tensor:
+        """The scales that `apply` would compute for values with these float32 maxima."""
+        return scale_from_absmax(absmax, self.upper_bound, self.power_of_two, self.limit)
 
     def apply(self, x: Tensor) -> ScaledTensor:
         return quantize_unchecked(

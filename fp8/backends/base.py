@@ -26,6 +26,7 @@ class ProductSpec:
     activations: Granularity | None  # A stored input scale is "tensor"; None is weight-only.
     activation_dtype: torch.dtype
     dtype: torch.dtype  # Of the layer's input and output.
+    experts: int = 0  # If any, the sizes are those of one expert in a stack.
 
     @property
     def vector_scaled(self) -> bool:

@@ -24,6 +24,8 @@ class FbgemmBackend(Backend):
     def refusal(spec: ProductSpec, hardware: Hardware) -> str | None:
         if spec.activations is None:
             return "it needs quantized activations"
+        if spec.experts:
+            return "it has no product for a stack of experts"
         if hardware.capability < 90:
             return f"it has no kernels for {hardware.arch}"
         if not spec.weight_dtype == spec.activation_dtype == E4M3:

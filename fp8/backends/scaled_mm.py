@@ -22,6 +22,8 @@ class ScaledMmBackend(Backend):
     def refusal(spec: ProductSpec, hardware: Hardware) -> str | None:
         if spec.activations is None:
             return "it needs quantized activations"
+        if spec.experts:
+            return "it has no product for a stack of experts"
         if not {spec.weight_dtype, spec.activation_dtype} <= set(hardware.native_formats):
             return f"{hardware.arch} has no units for {spec.weight_dtype} x {spec.activation_dtype}"
         if spec.weight_dtype == spec.activation_dtype == E5M2:

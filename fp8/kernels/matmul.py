@@ -12,8 +12,10 @@ from fp8.backends.base import ProductSpec
 from fp8.hardware import Hardware, hardware_of
 from fp8.kernels.codes import as_argument, format_name, widen
 from fp8.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel
+from fp8.kernels.routing import Groups, find_tile, groups_of
 from fp8.product import Product
 from fp8.rounding import Activations
+from fp8.routing import Routing
 from fp8.scaled_tensor import Granularity, ScaledTensor
 
 # Small kernels leave the memory idle, so while they run a product already fetches its weight: each program's first
@@ -39,11 +41,11 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
         outputs, depth, warps, stages = 64, 128, 4, 3 if tile_rows == 64 else 4
         # Reading at full speed takes about two programs on every processor.
         spare = 2 * hardware.processors // -(-spec.out_features // outputs)
-        splits = min(power_of_two_above(spare + 1) // 2, 4, spec.in_features // 512) or 1
+        splits = 1 if spec.experts else min(power_of_two_above(spare + 1) // 2, 4, spec.in_features // 512) or 1
     input_bytes = 1 if spec.activations else spec.dtype.itemsize
     widened_bytes = 0 if spec.activations and spec.weight_dtype in hardware.native_formats else 2 * max(input_bytes, 2)
-    unrolled = 1 if tile_rows == 128 else 2
-    tile_bytes = outputs + tile_rows * input_bytes
+    unrolled = 1 if tile_rows == 128 or spec.experts else 2
+    tile_bytes = outputs * spec.weight_dtype.itemsize + tile_rows * input_bytes
     while depth * unrolled * (stages * tile_bytes + outputs * widened_bytes) > hardware.shared_memory:
         depth //= 2
     return Tiling(tile_rows, outputs, depth, unrolled, splits, warps, stages)
@@ -52,28 +54,45 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
 class Matmul:
     """Products with one weight. Launch settings are worked out once for each tile height."""
 
-    def __init__(self, spec: ProductSpec, weight: ScaledTensor, bias: Tensor | None) -> None:
+    def __init__(self, spec: ProductSpec, weight: ScaledTensor | Tensor, bias: Tensor | None) -> None:
         self._spec = spec
-        self._weight = (as_argument(weight.data), weight.scale.contiguous(), bias)
+        scale = weight.scale.contiguous() if isinstance(weight, ScaledTensor) else weight.new_ones(1)
+        self._weight = (as_argument(weight.data), scale, bias)
         self._settings: dict[int, dict[str, Any]] = {}
 
     def __call__(self, x: Activations) -> Product:
+        rows = x.data.shape[0]
+        settings = self._settings_for(rows)
+        splits, dtype = settings["SPLITS"], torch.float32 if settings["SPLITS"] > 1 else self._spec.dtype
+        parts = torch.empty((splits, rows, self._spec.out_features), dtype=dtype, device=x.data.device)
+        self._launch(x, parts, -(-rows // settings["TILE_M"]), None, settings)
+        return Product(parts)
+
+    def by_expert(self, x: Activations, routing: Routing, weighted: bool) -> Tensor:
+        """For a stack of experts: see `ExpertProduct.multiply`."""
+        spec, pairs = self._spec, routing.experts.numel()
+        # Room above the mean load, so that few experts' weights are read twice.
+        settings = self._settings_for(min(2 * pairs // spec.experts, routing.experts.shape[1]))
+        sums = torch.empty((*routing.experts.shape, spec.out_features), dtype=spec.dtype, device=x.data.device)
+        most_tiles = min(pairs, pairs // settings["TILE_M"] + spec.experts)
+        self._launch(x, sums, most_tiles, groups_of(routing, weighted), settings)
+        return sums
+
+    def _launch(self, x: Activations, out: Tensor, tiles: int, groups: Groups | None, settings: dict[str, Any]) -> None:
         data, scale = (as_argument(x.data), x.scale) if isinstance(x, ScaledTensor) else (x, None)
         if scale is not None and scale.stride(0) != 1:
             scale = scale.T.contiguous().T
-        rows, outputs = data.shape[0], self._spec.out_features
+        grid = (tiles, -(-self._spec.out_features // settings["TILE_N"]), settings["SPLITS"])
+        sizes = (data.shape[0], out.shape[1])
+        _matmul_kernel[grid](data.contiguous(), scale, *self._weight, out, *sizes, groups, **settings)
+
+    def _settings_for(self, rows: int) -> dict[str, Any]:
         tile_rows = min(max(power_of_two_above(rows), 16), 128)
         if tile_rows not in self._settings:
-            self._settings[tile_rows] = self._settings_for(tile_rows, data.device)
-        settings = self._settings[tile_rows]
-        splits = settings["SPLITS"]
-        dtype = torch.float32 if splits > 1 else self._spec.dtype
-        parts = torch.empty((splits, rows, outputs), dtype=dtype, device=data.device)
-        grid = (-(-rows // tile_rows), -(-outputs // settings["TILE_N"]), splits)
-        _matmul_kernel[grid](data.contiguous(), scale, *self._weight, parts, rows, **settings)
-        return Product(parts)
+            self._settings[tile_rows] = self._work_out(tile_rows, self._weight[0].device)
+        return self._settings[tile_rows]
 
-    def _settings_for(self, tile_rows: int, device: torch.device) -> dict[str, Any]:
+    def _work_out(self, tile_rows: int, device: torch.device) -> dict[str, Any]:
         spec, hardware = self._spec, hardware_of(device)
         tiling = tiling_for(tile_rows, spec, hardware)
         x_rows, x_cols = _block_of(spec.activations, spec.in_features)
@@ -83,7 +102,7 @@ class Matmul:
         step = next(size for size in range(tiling.depth, 0, -1) if shared % size == 0)
         share = -(-spec.in_features // (step * tiling.splits)) * step
         whole = share * tiling.splits == spec.in_features and share % 16 == 0 and self._weight[0].data_ptr() % 16 == 0
-        early = whole and hardware.dependent_launch and tile_rows < 128
+        early = whole and hardware.dependent_launch and tile_rows < 128 and not spec.experts
         native = spec.activations and {spec.weight_dtype, spec.activation_dtype} <= set(hardware.native_formats)
         preload = 2 * step if early and native and not shared and share >= 2 * step else 0
         prefetch = min(share - preload, PREFETCH_BYTES // (spec.out_features * tiling.splits)) // 128 * 128
@@ -102,6 +121,7 @@ class Matmul:
             "STEP": step,
             "SHARE": share,
             "SPLITS": tiling.splits,
+            "GROUPED": bool(spec.experts),
             "STAGES": tiling.stages,
             "UNROLLED": tiling.unrolled,
             "PRELOAD": preload,
@@ -118,7 +138,7 @@ def _block_of(granularity: Granularity | None, in_features: int) -> tuple[int, i
     return int(granularity == "row"), 0
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "tokens"])
 def _matmul_kernel(
     x: tl.tensor,
     x_scale: tl.tensor,
@@ -127,6 +147,8 @@ def _matmul_kernel(
     bias: tl.tensor,
     parts: tl.tensor,
     rows: tl.tensor,
+    tokens: tl.tensor,
+    groups: Groups,
     N: tl.constexpr,
     K: tl.constexpr,
     X_FORMAT: tl.constexpr,
@@ -141,18 +163,26 @@ def _matmul_kernel(
     STEP: tl.constexpr,
     SHARE: tl.constexpr,
     SPLITS: tl.constexpr,
+    GROUPED: tl.constexpr,
     STAGES: tl.constexpr,
     UNROLLED: tl.constexpr,
     PRELOAD: tl.constexpr,
     PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    m = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)
     n = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
     split = tl.program_id(2)
     # Rows past the end repeat the last one, and are never stored.
-    safe_m = tl.minimum(m, rows - 1)
     safe_n = n if N % TILE_N == 0 else tl.minimum(n, N - 1)
+    if GROUPED:
+        await_inputs(EARLY, RELEASE=False)
+        expert, m, exists = find_tile(groups, tokens, TILE_M)
+        if expert >= groups.EXPERTS:
+            return
+        safe_m, safe_n = m % rows, expert * N + safe_n
+    else:
+        m = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)
+        safe_m, exists = tl.minimum(m, rows - 1), m < rows
     w_rows = w + safe_n.to(tl.int64) * K + split * SHARE
     x_rows = x + safe_m.to(tl.int64) * K + split * SHARE
     # The weight's scales are stored by rows and the input's by columns.
@@ -166,19 +196,20 @@ def _matmul_kernel(
         early_w = [tl.load(w_rows[:, None] + (at + k)[None, :], eviction_policy="evict_first") for at in (0, STEP)]
     if PREFETCH > 0:
         _prefetch(w_rows + PRELOAD, PREFETCH)
-    await_inputs(EARLY, RELEASE=False)
+    if not GROUPED:
+        await_inputs(EARLY, RELEASE=False)
     if x_scale is not None:
         x_scale += safe_m // X_BLOCK_ROWS if X_BLOCK_ROWS > 0 else tl.zeros_like(m)
         x_factors = tl.load(x_scale)
     if PRELOAD > 0:
-        early_x = [tl.load(x_rows[:, None] + (at + k)[None, :], (m < rows)[:, None], 0.0) for at in (0, STEP)]
+        early_x = [tl.load(x_rows[:, None] + (at + k)[None, :], exists[:, None], 0.0) for at in (0, STEP)]
 
     sums = tl.zeros((TILE_N, TILE_M), tl.float32)
     for done in tl.range(PRELOAD, SHARE, STEP, num_stages=STAGES, loop_unroll_factor=UNROLLED):
         start = split * SHARE + done
         if SHARE * SPLITS == K and STEP == TILE_K:
             w_tile = tl.load(w_rows[:, None] + (done + k)[None, :], eviction_policy="evict_first")
-            x_tile = tl.load(x_rows[:, None] + (done + k)[None, :], (m < rows)[:, None], 0.0)
+            x_tile = tl.load(x_rows[:, None] + (done + k)[None, :], exists[:, None], 0.0)
         else:
             inside = ((k < STEP) & (start + k < K))[None, :]
             w_tile = tl.load(w_rows[:, None] + (done + k)[None, :], inside, 0.0)
@@ -201,16 +232,19 @@ def _matmul_kernel(
     release_next_kernel(EARLY)
     # Used last, or the loop's first loads would wait for the input. `where` keeps that in registers until here.
     for tile in tl.static_range(PRELOAD // STEP):
-        sums = _dot(early_w[tile], tl.where((m < rows)[:, None], early_x[tile], tl.zeros_like(early_x[tile])), sums)
+        sums = _dot(early_w[tile], tl.where(exists[:, None], early_x[tile], tl.zeros_like(early_x[tile])), sums)
 
     if W_BLOCK_COLS == 0:
         sums *= w_factors[:, None]
     if x_scale is not None and X_BLOCK_COLS == 0:
         sums *= x_factors[None, :]
+    if GROUPED:  # noqa: SIM102 - the second test cannot be compiled without the first.
+        if groups.weights is not None:
+            sums *= tl.load(groups.weights + m)[None, :]
     if bias is not None:
         sums += tl.load(bias + safe_n, split == 0, 0.0).to(tl.float32)[:, None]
     places = parts + (split * rows + m).to(tl.int64)[None, :] * N + n[:, None]
-    tl.store(places, sums.to(parts.dtype.element_ty), (m < rows)[None, :] & (n < N)[:, None])
+    tl.store(places, sums.to(parts.dtype.element_ty), exists[None, :] & (n < N)[:, None])
 
 
 @triton.jit

@@ -29,7 +29,7 @@ class Target(NamedTuple):
     data: Any
     scale: Any
     COLS: tl.constexpr
-    MODE: tl.constexpr  # "plain", "static", "row" or "group".
+    MODE: tl.constexpr  # "plain", "static", "given" (a scale for each row), "row" or "group".
     GROUP: tl.constexpr
     FORMAT: tl.constexpr
     LIMIT: tl.constexpr
@@ -79,11 +79,11 @@ class Output:
 def _fused_mode(rounding: Rounding | None) -> tuple[str, int]:
     """Scales that span rows cannot be computed by a program that sees one row; torch rounds those afterwards."""
     match rounding:
-        case Rounding(scale=Tensor()):
+        case Rounding(granularity="tensor", scale=Tensor()):
             return "static", 0
         case Rounding(granularity="row"):
-            return "row", 0
-        case Rounding(granularity=(1, int(group))) if group.bit_count() == 1:
+            return "row" if rounding.scale is None else "given", 0
+        case Rounding(granularity=(1, int(group)), scale=None) if group.bit_count() == 1:
             return "group", group
     return "plain", 0
 
@@ -116,6 +116,8 @@ def store_row(target: Target, values: tl.tensor, first_column: tl.tensor) -> Non
         stored = values.to(AS)
     elif target.MODE == "static":
         stored = encode(values, tl.load(target.scale), target.LIMIT, target.FORMAT, AS)
+    elif target.MODE == "given":
+        stored = encode(values, tl.load(target.scale + row), target.LIMIT, target.FORMAT, AS)
     elif target.MODE == "row":
         scale = _dynamic_scale(target, tl.max(tl.abs(values)))
         tl.store(target.scale + row, scale)

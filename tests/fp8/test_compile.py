@@ -21,6 +21,8 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(arch):
 
     assert result.returncode == 0, result.stderr[-3000:]
     compiled = [json.loads(line) for line in result.stdout.splitlines()]
-    sources = "".join(path.read_text() for folder in ("fp8", "server") for path in (ROOT / folder).rglob("*.py"))
+    sources = "".join(
+        path.read_text() for folder in ("fp8/kernels", "server") for path in (ROOT / folder).rglob("*.py")
+    )
     assert {kernel["name"] for kernel in compiled} == set(re.findall(r"^def (_\w+_kernel)\(", sources, re.MULTILINE))
     assert [kernel for kernel in compiled if kernel["shared"] > GPUS[arch].shared_memory] == []

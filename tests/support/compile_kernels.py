@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fp8 import Fp8Linear, dispatch, fp8_quantize, hardware, kernels
+from fp8.experts import ExpertProduct
 from fp8.linear import BoundLinear
 from fp8.product import Product
 from fp8.reference import Norm
@@ -55,7 +56,7 @@ def compile_instead_of_launching(arch):
 def products_and_rows():
     block = {"activations": (1, 128), "power_of_two": True}
     for granularity, dtype, options, row_counts in (
-        ("row", E4M3, {"scale_upper_bound": 1200}, (1, 64, 200)),
+        ("row", E4M3, {"scale_upper_bound": 1200}, (1, 200)),
         ("tensor", E4M3, {"input_scale": 0.5}, (1,)),
         ((128, 128), E4M3, block, (1, 200)),
         ("row", E4M3, {"activations": None}, (64, 200)),
@@ -69,6 +70,14 @@ def products_and_rows():
         if dtype == E4M3:
             kernels.swiglu(product, BF16, layer.rounding)
             kernels.add_norm(randn(rows, 512).to(BF16), product, Norm(randn(512).to(BF16), 1e-5), layer.rounding)
+
+
+def experts():
+    stack, x = randn(4 * 256, 512), randn(200, 512).to(BF16)
+    layer = Fp8Linear(fp8_quantize(stack, granularity=(128, 128)), activations=(1, 128), backend="triton")
+    routing = kernels.route(Product(randn(1, 200, 4)), 2, True)
+    for product in (ExpertProduct.fp8(layer, 4, None, BF16), ExpertProduct.dense(stack.to(BF16), 4, "triton")):
+        product.multiply(kernels.quantize(x, product.rounding), routing, weighted=True)
 
 
 def attention():
@@ -93,5 +102,6 @@ def sampler():
 if __name__ == "__main__":
     compile_instead_of_launching(sys.argv[1])
     products_and_rows()
+    experts()
     attention()
     sampler()

@@ -1,0 +1,92 @@
+"""The router's choice, and each expert's list of pairs. Nothing is sorted, and the host reads nothing."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fp8.kernels.launch import await_inputs, launch_options, power_of_two_above
+from fp8.kernels.operands import Source, load_row, source_of
+from fp8.product import Product
+from fp8.routing import Routing
+
+
+class Groups(NamedTuple):
+    """A `Routing` as the product kernel sees it."""
+
+    counts: Any
+    members: Any
+    weights: Any  # None leaves the sums unweighted.
+    EXPERTS: tl.constexpr
+    BLOCK: tl.constexpr
+
+
+def route(logits: Product, choices: int, renormalize: bool) -> Routing:
+    (tokens, count), device = logits.shape, logits.parts.device
+    routing = Routing(
+        torch.empty((choices, tokens), dtype=torch.int32, device=device),
+        torch.empty((choices, tokens), dtype=torch.float32, device=device),
+        torch.zeros(count, dtype=torch.int32, device=device),
+        torch.empty((count, tokens), dtype=torch.int32, device=device),
+    )
+    sizes = (choices, power_of_two_above(choices), power_of_two_above(count))
+    _route_kernel[(tokens,)](source_of(logits), *routing, *sizes, renormalize, num_warps=1, **launch_options(device))
+    return routing
+
+
+def groups_of(routing: Routing, weighted: bool) -> Groups:
+    assert routing.counts is not None
+    count = routing.counts.shape[0]
+    sizes = map(tl.constexpr, (count, power_of_two_above(count)))
+    return Groups(routing.counts, routing.members, routing.weights if weighted else None, *sizes)
+
+
+@triton.jit
+def find_tile(groups: Groups, tokens: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert, its pairs [TILE], and which of those exist. A spare one gets expert EXPERTS or more."""
+    experts = tl.arange(0, groups.BLOCK)
+    counts = tl.load(groups.counts + experts, experts < groups.EXPERTS, 0)
+    tiles = tl.cdiv(counts, TILE)
+    passed = tl.cumsum(tiles) <= tl.program_id(0)
+    expert = tl.sum(passed.to(tl.int32))
+    places = (tl.program_id(0) - tl.sum(tl.where(passed, tiles, 0))) * TILE + tl.arange(0, TILE)
+    exists = places < tl.sum(tl.where(experts == expert, counts, 0))
+    return expert, tl.load(groups.members + expert * tokens + places, exists, 0), exists
+
+
+@triton.jit
+def _route_kernel(
+    logits: Source,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    CHOICES: tl.constexpr,
+    CHOICES_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    token, tokens = tl.program_id(0), tl.num_programs(0)
+    ids, choices = tl.arange(0, BLOCK), tl.arange(0, CHOICES_BLOCK)
+    scores = tl.where(ids < logits.COLS, load_row(logits, ids, ids < logits.COLS), float("-inf"))
+    shares = tl.exp(scores - tl.max(scores))
+    total = tl.sum(shares)
+    # A token whose scores are not finite still gets distinct, real experts. Its weights carry the NaN.
+    left = tl.where(ids < logits.COLS, tl.where(shares >= 0, shares, 0.0), -1.0)
+    chosen, chosen_shares = tl.zeros_like(choices), tl.zeros(choices.shape, tl.float32)
+    for choice in tl.static_range(CHOICES):
+        best, expert = tl.max(left, 0, return_indices=True)
+        chosen = tl.where(choices == choice, expert, chosen)
+        chosen_shares = tl.where(choices == choice, best / total, chosen_shares)
+        left = tl.where(ids == expert, -1.0, left)
+    if RENORMALIZE:
+        chosen_shares /= tl.sum(chosen_shares)
+    pairs, real = choices * tokens + token, choices < CHOICES
+    tl.store(experts + pairs, chosen, real)
+    tl.store(weights + pairs, chosen_shares, real)
+    # The order of an expert's pairs varies from run to run, but no pair's sums depend on it.
+    places = tl.atomic_add(counts + chosen, 1, real, sem="relaxed")
+    tl.store(members + chosen * tokens + places, pairs, real)
