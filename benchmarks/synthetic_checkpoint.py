@@ -1,4 +1,4 @@
-"""Write a checkpoint of random weights in the shapes of Llama-3.1-8B (9.1 GB in FP8). It is good for timing only."""
+"""Write a checkpoint of random weights, for timing only. In FP8, Llama-3.1-8B takes 9.1 GB and Qwen3-30B-A3B 31 GB."""
 
 import argparse
 import json
@@ -31,6 +31,19 @@ LLAMA_8B = {
     "rms_norm_eps": 1e-5,
     "eos_token_id": 0,
 }
+QWEN3_30B_A3B = LLAMA_8B | {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_SHAPES = {"llama-8b": LLAMA_8B, "qwen3-30b-a3b": QWEN3_30B_A3B}
 _FP8 = {"type": "float", "num_bits": 8}
 # Scheme -> the weights' granularity, and the compressed-tensors arguments of weights and inputs.
 _SCHEMES = {
@@ -75,13 +88,16 @@ def _write_weights(folder: Path, config: dict[str, Any], scheme: str) -> None:
     }
     slots = [slot for group in layout.linears.values() for slot in group]
     weight_map: dict[str, str] = {}
+    shard_bytes = 0
     for slot in slots:
-        shard |= {f"{slot.module}.{name}": tensor.cpu() for name, tensor in _linear(slot, scheme).items()}
-        if slot is slots[-1] or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
+        tensors = {f"{slot.module}.{name}": tensor.cpu() for name, tensor in _linear(slot, scheme).items()}
+        shard |= tensors
+        shard_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        if slot is slots[-1] or shard_bytes > _SHARD_BYTES:
             file = f"model-{len(set(weight_map.values())) + 1:05}.safetensors"
             save_file(shard, folder / file, {"format": "pt"})
             weight_map |= dict.fromkeys(shard, file)
-            shard = {}
+            shard, shard_bytes = {}, 0
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
@@ -89,7 +105,7 @@ def _linear(slot: LinearSlot, scheme: str) -> dict[str, Tensor]:
     tensors = {"weight": _random((slot.out_features, slot.in_features))}
     if slot.bias:
         tensors["bias"] = _random((slot.out_features,))
-    if scheme != "bf16" and slot.module != "lm_head":
+    if scheme != "bf16" and slot.module != "lm_head" and not slot.router:
         tensors["weight"], tensors["weight_scale"] = fp8_quantize(tensors["weight"], granularity=_SCHEMES[scheme][0])
         if scheme == "static":
             tensors["input_scale"] = torch.tensor([0.05])
@@ -105,11 +121,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="must not exist yet")
     parser.add_argument("--scheme", choices=[*_SCHEMES, "bf16"], default="dynamic")
-    parser.add_argument("--layers", type=int, default=LLAMA_8B["num_hidden_layers"])
+    parser.add_argument("--shapes", choices=_SHAPES, default="llama-8b")
+    parser.add_argument("--layers", type=int, help="by default, as many as the model has")
     arguments = parser.parse_args()
     if arguments.folder.exists():
         parser.error(f"{arguments.folder} exists. Name a new folder.")
-    write_checkpoint(arguments.folder, LLAMA_8B | {"num_hidden_layers": arguments.layers}, arguments.scheme)
+    config = _SHAPES[arguments.shapes]
+    layers = arguments.layers or config["num_hidden_layers"]
+    write_checkpoint(arguments.folder, config | {"num_hidden_layers": layers}, arguments.scheme)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Joins modules that read the same input into one product. Scales are rearranged; no stored code changes."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from fp8.formats import E4M3
 from fp8.scaled_tensor import Granularity, scale_shape
 from fp8_loaders.dialects.description import Scheme
+from fp8_loaders.errors import CheckpointError
 from fp8_loaders.inventory import FP8_CODES
 from fp8_loaders.linear_plan import LinearPlan
 
@@ -21,10 +23,22 @@ class ProductPlan:
 
     parts: tuple[LinearPlan, ...]
     scheme: Scheme | None  # As it is served; None for an unquantized product.
+    experts: int = 0  # If any, each has an equal run of the parts.
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((sum(part.weight.shape[0] for part in self.parts), self.parts[0].weight.shape[1]))
+        first = self.parts[0]
+        cols = first.weight.shape[1] if first.columns is None else len(first.columns)
+        return torch.Size((sum(part.weight.shape[0] for part in self.parts), cols))
+
+    def input_scales(self) -> Tensor:
+        """One, or one for each expert."""
+        leaders = self.parts[:: len(self.parts) // (self.experts or 1)]
+        return torch.tensor([part.input_scale for part in leaders], dtype=torch.float32)
+
+    def float_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What it is held in when it is not quantized."""
+        return torch.float32 if self.parts[0].router and self.parts[0].weight.dtype == "F32" else dtype
 
     @property
     def code_dtype(self) -> torch.dtype:
@@ -38,7 +52,7 @@ class ProductPlan:
     def nbytes(self, dtype: torch.dtype) -> int:
         bias = self.shape[0] * dtype.itemsize if self.parts[0].bias else 0
         if self.scheme is None:
-            return self.shape.numel() * dtype.itemsize + bias
+            return self.shape.numel() * self.float_dtype(dtype).itemsize + bias
         return self.shape.numel() + 4 * math.prod(scale_shape(self.shape, self.granularity)) + bias
 
     def stacked_scale(self) -> Tensor:
@@ -58,15 +72,39 @@ class ProductPlan:
 
 def fuse(modules: Iterable[LinearPlan]) -> tuple[ProductPlan, ...]:
     """One product for each run of modules that can share one exactly."""
-    runs = (tuple(run) for _, run in groupby(modules, _fusion_key))
-    return tuple(ProductPlan(run, _served_scheme(run)) for run in runs)
+    by_expert: dict[int | None, list[LinearPlan]] = defaultdict(list)
+    for module in modules:
+        by_expert[module.expert].append(module)
+    if None in by_expert:
+        runs, experts = [tuple(run) for _, run in groupby(by_expert[None], _fusion_key)], 0
+    else:
+        runs, experts = _stacks(list(by_expert.values())), len(by_expert)
+    return tuple(ProductPlan(run, _served_scheme(run), experts) for run in runs)
+
+
+def _stacks(experts: list[list[LinearPlan]]) -> list[tuple[LinearPlan, ...]]:
+    """One stack of all modules if every expert's can fuse, or else one for each role."""
+    roles = list(zip(*experts, strict=True))
+    for first, *others in roles:
+        for other in others:
+            if _format_key(other) != _format_key(first):
+                raise CheckpointError(
+                    f"{first.module} and {other.module} are not quantized in the same way, but a layer's experts "
+                    "run as one product. Quantize all of a layer's experts alike, or none."
+                )
+    fusable = all(_fusion_key(module) == _fusion_key(first) for first, *others in experts for module in others)
+    return [tuple(chain(*experts))] if fusable else roles
 
 
 def _fusion_key(module: LinearPlan) -> object:
+    return _format_key(module), module.input_scale
+
+
+def _format_key(module: LinearPlan) -> object:
     if module.scheme is None:
         return module.bias is None
     scheme = module.scheme if isinstance(module.scheme.weights, tuple) else replace(module.scheme, weights="row")
-    return scheme, module.input_scale, FP8_CODES.get(module.weight.dtype), module.bias is None
+    return scheme, FP8_CODES.get(module.weight.dtype), module.bias is None
 
 
 def _served_scheme(parts: tuple[LinearPlan, ...]) -> Scheme | None:

@@ -12,6 +12,8 @@ class LinearSlot:
     out_features: int
     in_features: int
     bias: bool = False
+    expert: int | None = None  # A group of experts' modules is loaded as one stack.
+    router: bool = False  # It keeps its stored precision.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,3 +28,5 @@ class ModelLayout:
     tied: Mapping[str, str] = field(default_factory=dict)
     # Stored tensors that the model has no use for: regular expression, searched in the name -> reason.
     unused: Mapping[str, str] = field(default_factory=dict)
+    # Other spellings of these names: regular expression, searched in a stored name -> its replacement.
+    renames: Mapping[str, str] = field(default_factory=dict)

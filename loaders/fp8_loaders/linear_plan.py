@@ -11,6 +11,9 @@ from fp8_loaders.errors import CheckpointError, Problems
 from fp8_loaders.headers import StoredTensor
 from fp8_loaders.inventory import EXPORT_AGAIN, FLOATS, FP8_CODES, Inventory
 from fp8_loaders.layout import LinearSlot
+from fp8_loaders.weights import SharedInput
+
+OUTPUT_LAYER = "lm_head"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,6 +26,14 @@ class LinearPlan:
     input_scale: float | None = None
     weight_scale_name: str | None = None
     input_scale_name: str | None = None
+    expert: int | None = None
+    router: bool = False
+    columns: range | None = None  # Those of the stored weight that are loaded, if not all.
+    shared_input: SharedInput | None = None
+
+    @property
+    def worth_quantizing(self) -> bool:
+        return not self.router and self.module != OUTPUT_LAYER
 
 
 def plan_linear(slot: LinearSlot, dialect: Dialect, inventory: Inventory) -> LinearPlan:
@@ -58,7 +69,7 @@ def plan_linear(slot: LinearSlot, dialect: Dialect, inventory: Inventory) -> Lin
                     "Correct the quantization config, or export the model again."
                 )
     problems.raise_any()
-    return plan
+    return replace(plan, expert=slot.expert, router=slot.router)
 
 
 def require_floats(name: str, tensor: StoredTensor | None, shape: tuple[int, ...]) -> StoredTensor:

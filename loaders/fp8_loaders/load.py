@@ -35,7 +35,7 @@ def _load(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWei
     quantized = [product for product in plan.products() if product.scheme]
     static = [product for product in quantized if product.parts[0].input_scale is not None]
     weight_scales = _upload([product.stacked_scale() for product in quantized], device)
-    input_scales = _upload([torch.tensor([p.parts[0].input_scale], dtype=torch.float32) for p in static], device)
+    input_scales = _upload([product.input_scales() for product in static], device)
     weight_scale_of = dict(zip(quantized, weight_scales, strict=True))
     input_scale_of = dict(zip(static, input_scales, strict=True))
     keys = _upload([scales.key for scales in plan.kv_scales.values()], device)
@@ -72,12 +72,12 @@ def _allocate(
     bias = torch.empty(product.shape[0], dtype=dtype, device=device) if product.parts[0].bias else None
     scheme = product.scheme
     if scheme is None or scale is None:
-        return LinearWeights(torch.empty(product.shape, dtype=dtype, device=device), bias)
+        values = torch.empty(product.shape, dtype=product.float_dtype(dtype), device=device)
+        return LinearWeights(values, bias, experts=product.experts)
     codes = torch.empty(product.shape, dtype=product.code_dtype, device=device)
     weight = ScaledTensor(codes, scale, scheme.weights if isinstance(scheme.weights, tuple) else None)
-    return LinearWeights(
-        weight, bias, scheme.activations, input_scale, scheme.upper_bound, scheme.power_of_two, scheme.activation_dtype
-    )
+    rounding = (scheme.activations, input_scale, scheme.upper_bound, scheme.power_of_two, scheme.activation_dtype)
+    return LinearWeights(weight, bias, *rounding, product.experts, product.parts[0].shared_input)
 
 
 def _transfers(product: ProductPlan, linear: LinearWeights) -> list[Transfer]:
@@ -86,9 +86,9 @@ def _transfers(product: ProductPlan, linear: LinearWeights) -> list[Transfer]:
         rows = slice(start, start := start + part.weight.shape[0])
         if isinstance(linear.weight, ScaledTensor):
             computed_scales = linear.weight.scale[rows] if part.weight_scale is None else None
-            transfers.append(Transfer(part.weight, linear.weight.data[rows], computed_scales))
+            transfers.append(Transfer(part.weight, linear.weight.data[rows], computed_scales, part.columns))
         else:
-            transfers.append(Transfer(part.weight, linear.weight[rows]))
+            transfers.append(Transfer(part.weight, linear.weight[rows], None, part.columns))
         if part.bias and linear.bias is not None:
             transfers.append(Transfer(part.bias, linear.bias[rows]))
     return transfers
@@ -99,5 +99,6 @@ def _too_little_memory(plan: LoadPlan, device: torch.device, dtype: torch.dtype,
     return CheckpointError(
         f"The weights of {plan.checkpoint.name} need at least {format_bytes(plan.least_memory(device, dtype))}, "
         f"but {device} has {format_bytes(free)} of memory free. Free some, "
-        f"{'pass --quantize fp8, ' if can_shrink else ''}or choose a smaller model."
+        f"{'pass --quantize fp8, ' if can_shrink else ''}split it among more GPUs with --num-shard, "
+        "or choose a smaller model."
     )

@@ -18,8 +18,8 @@ from fp8_loaders.kv_plan import KvPlan, plan_kv
 from fp8_loaders.layout import ModelLayout
 from fp8_loaders.linear_plan import LinearPlan, plan_linear, require_floats
 from fp8_loaders.settings import Settings
+from fp8_loaders.spellings import respell
 
-OUTPUT_LAYER = "lm_head"
 _TIE_SAMPLE_BYTES = 1024
 
 
@@ -76,7 +76,7 @@ def plan_load(checkpoint: Checkpoint, layout: ModelLayout, *, quantize: str | No
         raise CheckpointError(
             f"quantize is compressed-tensors, but {checkpoint.name} is {dialect.name}. Leave the option out."
         )
-    inventory, problems = Inventory(checkpoint.files, headers.tensors), Problems()
+    inventory, problems = Inventory(checkpoint.files, respell(headers.tensors, layout.renames, dialect)), Problems()
     tensors = _plan_tensors(layout, inventory, problems)
     modules: dict[str, LinearPlan] = {}
     for slot in (slot for group in layout.linears.values() for slot in group):
@@ -106,7 +106,7 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def _quantized(module: LinearPlan) -> LinearPlan:
-    return module if module.module == OUTPUT_LAYER else replace(module, scheme=Scheme("row", "row"))
+    return replace(module, scheme=Scheme("row", "row")) if module.worth_quantizing else module
 
 
 def _plan_tensors(layout: ModelLayout, inventory: Inventory, problems: Problems) -> dict[str, StoredTensor]:
@@ -164,7 +164,7 @@ def _account_for_the_rest(
 def _cross_check(dialect: Dialect, modules: dict[str, LinearPlan]) -> Iterator[str]:
     if listed := [name for name, module in modules.items() if module.scheme and dialect.ignores(name)]:
         yield f"Stored in FP8 and loaded so, though the config lists them as left out: {some_of(listed)}."
-    plain = [name for name, module in modules.items() if not module.scheme and name != OUTPUT_LAYER]
+    plain = [name for name, module in modules.items() if not module.scheme and module.worth_quantizing]
     if unlisted := [name for name in plain if dialect.scheme_of(name) and not dialect.ignores(name)]:
         yield f"Stored unquantized and loaded so, though the config does not leave them out: {some_of(unlisted)}."
 

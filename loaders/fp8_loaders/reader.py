@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,11 +26,12 @@ PIECE_BYTES = 16 << 20
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Transfer:
-    """Fills `target`, which is contiguous and has the stored shape, casting if its dtype is another."""
+    """Fills `target`, which is contiguous, casting if its dtype is another."""
 
     stored: StoredTensor
     target: Tensor
     row_scales: Tensor | None = None  # If given, rows are quantized, and their scales go here.
+    columns: range | None = None  # If given, `target` holds only these.
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -41,6 +43,12 @@ class _Piece:
     transfer: Transfer
     start: int  # In bytes, from the start of the stored tensor.
     stop: int
+
+    @property
+    def rows(self) -> slice:
+        """Only for transfers that are cut at the ends of rows."""
+        stored = self.transfer.stored
+        return slice(self.start * stored.shape[0] // stored.nbytes, self.stop * stored.shape[0] // stored.nbytes)
 
 
 def read_into(folder: Path, transfers: Sequence[Transfer], device: torch.device) -> None:
@@ -77,7 +85,7 @@ def read_tensor(files: Folder, stored: StoredTensor) -> Tensor:
 
 def _pieces(transfer: Transfer) -> Iterator[_Piece]:
     stored, step = transfer.stored, PIECE_BYTES
-    if transfer.row_scales is not None:
+    if transfer.row_scales is not None or transfer.columns:
         row_bytes = stored.nbytes // stored.shape[0]
         step = max(1, step // row_bytes) * row_bytes
     return (_Piece(transfer, start, min(start + step, stored.nbytes)) for start in range(0, stored.nbytes, step))
@@ -98,25 +106,45 @@ def _work(
         buffer = torch.empty(buffer_bytes, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
         own_stream = torch.cuda.stream(torch.cuda.Stream(device)) if on_gpu else nullcontext()
         for piece in _drain(queue):
-            transfer, raw = piece.transfer, buffer[: piece.stop - piece.start]
-            _read(folder / transfer.stored.file, transfer.stored.offset + piece.start, raw)
+            transfer, path = piece.transfer, folder / piece.transfer.stored.file
+            # A row's computed scale depends on all of it, so a row that is quantized here is read whole.
+            if transfer.columns and transfer.row_scales is None:
+                raw = _read_columns(path, piece, transfer.columns, buffer)
+                start = piece.rows.start * len(transfer.columns) * transfer.stored_dtype.itemsize
+            else:
+                raw, start = buffer[: piece.stop - piece.start], piece.start
+                _read(path, transfer.stored.offset + start, raw)
             if transfer.target.dtype == transfer.stored_dtype:
                 with own_stream:
                     # Blocks this thread alone, after which the buffer is free again.
-                    transfer.target.view(-1).view(torch.uint8)[piece.start : piece.stop].copy_(raw)
+                    transfer.target.view(-1).view(torch.uint8)[start : start + raw.shape[0]].copy_(raw)
             else:
                 # One at a time and on one stream, so that only one piece's float32 temporaries exist.
                 with converting:
-                    _convert(piece, raw.to(device).view(transfer.stored_dtype))
+                    _convert(piece, start, raw.to(device).view(transfer.stored_dtype))
 
 
-def _convert(piece: _Piece, values: Tensor) -> None:
-    transfer, first = piece.transfer, piece.start // values.itemsize
-    if transfer.row_scales is not None:
-        cols = transfer.stored.shape[1]
-        values, scales = fp8_quantize(values.view(-1, cols), granularity="row")
-        transfer.row_scales[first // cols : first // cols + len(scales)].copy_(scales)
-    transfer.target.view(-1)[first : first + values.numel()].copy_(values.view(-1))
+def _convert(piece: _Piece, start: int, values: Tensor) -> None:
+    transfer, first = piece.transfer, start // values.itemsize
+    if transfer.row_scales is None:
+        transfer.target.view(-1)[first : first + values.numel()].copy_(values)
+        return
+    codes, scales = fp8_quantize(values.view(-1, transfer.stored.shape[1]), granularity="row")
+    columns = transfer.columns or range(codes.shape[1])
+    transfer.row_scales[piece.rows].copy_(scales)
+    transfer.target[piece.rows].copy_(codes[:, columns.start : columns.stop])
+
+
+def _read_columns(path: Path, piece: _Piece, columns: range, buffer: Tensor) -> Tensor:
+    """Mapped, since a read for each row would take millions of system calls."""
+    size, rows = piece.transfer.stored_dtype.itemsize, piece.rows.stop - piece.rows.start
+    try:
+        mapped = np.memmap(path, np.uint8, "r", piece.transfer.stored.offset + piece.start, piece.stop - piece.start)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{path} cannot be read: {error}. Copy or download it again.") from None
+    raw = buffer[: rows * len(columns) * size]
+    raw.view(rows, -1).numpy()[:] = mapped.reshape(rows, -1)[:, columns.start * size : columns.stop * size]
+    return raw
 
 
 def _read(path: Path, offset: int, into: Tensor) -> None:

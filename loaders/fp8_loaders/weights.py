@@ -1,6 +1,7 @@
 """What a load hands to the model: tensors on their device, under the names of its `ModelLayout`."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +10,17 @@ from fp8 import ScaledTensor
 from fp8.scaled_tensor import Granularity
 
 
+class SharedInput(NamedTuple):
+    """A rank's input features begin at `start` of `total`, and each `group` of those has one computed scale."""
+
+    start: int
+    total: int
+    group: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class LinearWeights:
-    """One product. The fields after `bias` are the arguments of `Fp8Linear`, and apply to FP8 weights alone."""
+    """One product. The five fields after `bias` are the arguments of `Fp8Linear`, and apply to FP8 weights alone."""
 
     weight: ScaledTensor | Tensor
     bias: Tensor | None = None
@@ -20,6 +29,8 @@ class LinearWeights:
     scale_upper_bound: float | None = None
     power_of_two: bool = False
     activation_dtype: torch.dtype | None = None
+    experts: int = 0  # If any, their weights lie one below the other, and `input_scale` has an entry for each.
+    shared_input: SharedInput | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, LlamaForCausalLM
 
-from checkpoints import CHECKPOINTS, FULL_LIMIT, WEIGHT_ONLY_LIMIT, expected, relative_error
+from checkpoints import CHECKPOINTS, EXPERT_NAMES, FULL_LIMIT, WEIGHT_ONLY_LIMIT, expected, relative_error
 from fp8_server.engine.engine import Engine
 from fp8_server.engine.messages import Request
 from fp8_server.engine.options import EngineOptions
@@ -72,6 +72,15 @@ def test_logits_meet_the_weight_only_limit(name, backend, pretend):
     assert_logits_within(
         WEIGHT_ONLY_LIMIT[DTYPE], wanted["logits_weight_only"], CHECKPOINTS / name, token_ids, **options
     )
+
+
+@pytest.mark.parametrize("name", EXPERT_NAMES)
+@pytest.mark.parametrize("backend", OWN_BACKENDS)
+def test_experts_meet_the_full_limit(name, backend):
+    wanted = expected(name)
+    token_ids = wanted["input_ids"].tolist()
+
+    assert_logits_within(FULL_LIMIT[DTYPE], wanted["logits"], CHECKPOINTS / name, token_ids, backend=backend)
 
 
 def rounded_input(scale, module, args):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from checkpoints import CHECKPOINTS, expected
+from checkpoints import CHECKPOINTS, EXPERT_NAMES, expected
 from fp8_server import LLM
 from fp8_server.engine.engine import Engine
 from fp8_server.engine.messages import Request, Sampling
@@ -177,7 +177,7 @@ def test_impossible_limits_are_refused(options, message):
 
 
 @ON_GPU
-@pytest.mark.parametrize("name", ["ct-dynamic-ignore", "ct-static-kv", "ct-block"])
+@pytest.mark.parametrize("name", ["ct-dynamic-ignore", "ct-static-kv", "ct-block", *EXPERT_NAMES])
 def test_after_the_start_nothing_compiles_and_no_step_waits_for_the_device(name, monkeypatch):
     import triton
 

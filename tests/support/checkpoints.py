@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 CHECKPOINTS = Path(__file__).parent.parent / "checkpoints"
 NAMES = sorted(config.parent.name for config in CHECKPOINTS.glob("*/config.json"))
+EXPERT_NAMES = sorted(f"experts/{folder.name}" for folder in (CHECKPOINTS / "experts").iterdir())
 
 # Relative L2 errors that separate right loads from wrong ones; tests/checkpoints/README.md derives them.
 WEIGHT_ONLY_LIMIT = {torch.float32: 0.001, torch.bfloat16: 0.006}

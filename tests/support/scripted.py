@@ -157,7 +157,7 @@ if __name__ == "__main__":
     import scripted  # Under its own name, which the engine's process can import.
     from fp8_server.cli import main, serve
 
-    serve.process.load_engine = scripted.ScriptedEngine
+    serve.launch.process.load_engine = scripted.ScriptedEngine
     serve.Settings = partial(serve.Settings, **json.loads(os.environ.get("SCRIPTED_SETTINGS", "{}")))
     if sys.argv[1] == "launcher":
         del sys.argv[1]

@@ -9,7 +9,8 @@ from fp8_loaders.dialects.description import Dialect, Scheme
 from fp8_loaders.export.config import CANNOT_EXPRESS, require_expressible
 from fp8_loaders.export.staging import ExportError
 from fp8_loaders.fusion import fuse
-from fp8_loaders.plan import OUTPUT_LAYER, LoadPlan, some_of
+from fp8_loaders.linear_plan import OUTPUT_LAYER
+from fp8_loaders.plan import LoadPlan, some_of
 
 SCHEMES = MappingProxyType(
     {
@@ -36,8 +37,11 @@ def apply_recipe(plan: LoadPlan, scheme: str | None, ignore: Sequence[str] = ())
         return plan
     if scheme is None or scheme not in SCHEMES:
         raise ExportError(f"{name} is not quantized yet. Choose --scheme from {', '.join(SCHEMES)}.")
-    modules = [part.module for product in plan.products() for part in product.parts]
-    kept = {OUTPUT_LAYER}.union(*(_matching(pattern, modules) for pattern in ignore))
+    parts = [part for product in plan.products() for part in product.parts]
+    modules = [part.module for part in parts]
+    kept = {part.module for part in parts if not part.worth_quantizing}.union(
+        *(_matching(pattern, modules) for pattern in ignore)
+    )
     if kept.issuperset(modules):
         raise ExportError("--ignore covers every layer, which leaves nothing to quantize. Narrow it.")
     linears = {

@@ -17,7 +17,7 @@ from fp8_loaders.dialects.description import Scheme
 from fp8_loaders.export.config import quantization_config, require_expressible
 from fp8_loaders.export.staging import ExportError
 from fp8_loaders.headers import INDEX
-from fp8_loaders.plan import OUTPUT_LAYER
+from fp8_loaders.linear_plan import OUTPUT_LAYER
 from fp8_loaders.weights import KvScales, LinearWeights
 
 SHARD_BYTES = 10**9

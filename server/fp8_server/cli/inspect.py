@@ -19,6 +19,7 @@ def inspect(
     backend: Annotated[str, typer.Option(help="auto, fbgemm, scaled-mm, triton or reference.")] = "auto",
     weight_only: Annotated[bool, typer.Option("--weight-only", help="Leave activations unquantized.")] = False,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto, fp8_e4m3fn or model.")] = "auto",
+    num_shard: Annotated[int, typer.Option(min=1, help="Show the first of this many ranks.")] = 1,
 ) -> None:
     """Show how a checkpoint would be served, without reading its weights. Exits with 1 if it has problems."""
     from fp8_server.model.summary import SUMMARY_VERSION, render
@@ -34,7 +35,7 @@ def inspect(
         kv_cache_dtype=kv_cache_dtype,
     )
     try:
-        report: dict[str, Any] = _summary(options) | {"problems": []}
+        report: dict[str, Any] = _summary(options, num_shard) | {"problems": []}
     except ValueError as error:
         problems = list(error.problems) if isinstance(error, CheckpointError) else [printable(str(error))]
         report = {"version": SUMMARY_VERSION, "model": model, "problems": problems}
@@ -48,7 +49,7 @@ def inspect(
         raise typer.Exit(1)
 
 
-def _summary(options: EngineOptions) -> dict[str, Any]:
+def _summary(options: EngineOptions, ranks: int) -> dict[str, Any]:
     from fp8_loaders.checkpoint import open_checkpoint
     from fp8_loaders.errors import Problems
     from fp8_loaders.memory import format_bytes, free_bytes
@@ -56,6 +57,7 @@ def _summary(options: EngineOptions) -> dict[str, Any]:
     from fp8_server.model.config import read_config
     from fp8_server.model.layout import decoder_layout
     from fp8_server.model.placement import resolve_device, resolve_dtype
+    from fp8_server.model.sharding import shard
     from fp8_server.model.summary import summarize
 
     device = resolve_device(options.device)
@@ -68,14 +70,18 @@ def _summary(options: EngineOptions) -> dict[str, Any]:
         with problems.gather():
             read_contents(checkpoint)
         problems.raise_any()
+    plan = plan_load(checkpoint, decoder_layout(config), quantize=options.quantize)
+    if ranks > 1:
+        plan, config = shard(plan, config, 0, ranks)
     summary = summarize(
-        plan_load(checkpoint, decoder_layout(config), quantize=options.quantize),
+        plan,
         config,
         device=device,
         dtype=resolve_dtype(options.dtype, config, device),
         backend=options.backend,
         weight_only=options.weight_only,
         kv_cache_dtype=options.kv_cache_dtype,
+        ranks=ranks,
     )
     # Only a warning: a model is often inspected on another machine than the one that will serve it.
     if summary["least_memory_bytes"] > (free := free_bytes(device)):

@@ -16,8 +16,8 @@ import typer
 from fp8_server.api.settings import Settings
 from fp8_server.cli import flags, logs, tgi_flags
 from fp8_server.cli.flags import count, option
-from fp8_server.engine import process
-from fp8_server.engine.options import EngineOptions
+from fp8_server.engine import launch
+from fp8_server.engine.options import EngineOptions, Rendezvous
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,8 @@ def serve(
     device: flags.Device = "auto",
     backend: flags.Backend = "auto",
     weight_only: flags.WeightOnly = False,
+    num_shard: Annotated[int | None, count("Model", "NUM_SHARD", "Split the model among this many GPUs.")] = None,
+    sharded: Annotated[str | None, option("Model", "SHARDED", "true uses every GPU.", hidden=True)] = None,
     max_total_tokens: flags.MaxTotalTokens = None,
     max_input_tokens: Annotated[
         int | None, count("Limits", "MAX_INPUT_TOKENS", "The longest prompt. By default, the total less one.")
@@ -111,6 +113,8 @@ def serve(
     if not api_key and "" in (api_key, os.environ.get("API_KEY")):
         raise ValueError("--api-key is empty. Give a key, or leave out the flag and API_KEY to serve without one.")
 
+    rendezvous = launch.torchrun_rendezvous()
+    local_ranks = _count_local_ranks(num_shard, sharded, rendezvous)
     options = EngineOptions(
         model_id,
         revision=revision,
@@ -127,6 +131,7 @@ def serve(
         max_batch_size=max_batch_size or min(max_concurrent_requests, _MAX_DEFAULT_BATCH_SIZE),
         cuda_memory_fraction=cuda_memory_fraction,
         prefix_caching=not no_prefix_caching,
+        rendezvous=rendezvous,
     )
     origins = [origin.strip() for entry in cors_allow_origin or ["*"] for origin in entry.split(",")]
     settings = Settings(
@@ -148,15 +153,35 @@ def serve(
         termination_seconds=graceful_termination_timeout,
     )
     ensure_writable_kernel_cache()
+    if rendezvous and rendezvous.rank:
+        launch.run_follower(options)
     address = listening_address(hostname, as_launcher=context.info_name == LAUNCHER)
     with (
         _bind(address, port) as listener,
-        process.EngineProcess(partial(process.load_engine, options), set_up_logging) as engine,
+        launch.engine_processes(options, local_ranks, set_up_logging) as engine,
     ):
         from fp8_server.api import server  # Only now, so that FastAPI is imported while the engine imports torch.
 
         status = server.serve(engine, listener, settings)
     raise typer.Exit(status)
+
+
+def _count_local_ranks(num_shard: int | None, sharded: str | None, rendezvous: Rendezvous | None) -> int:
+    """How many ranks this command has to start."""
+    sharded = sharded and sharded.lower()
+    if sharded not in (None, "true", "false"):
+        raise ValueError("--sharded must be true or false.")
+    if rendezvous:
+        if num_shard not in (None, rendezvous.size):
+            raise ValueError(f"torchrun started {rendezvous.size} ranks, but --num-shard is {num_shard}. Leave it out.")
+        return 1
+    if sharded == "true" and num_shard is None:
+        import torch
+
+        num_shard = torch.cuda.device_count()
+    if sharded and (sharded == "true") != ((num_shard or 1) > 1):
+        raise ValueError(f"--sharded is {sharded}, but there are {num_shard} GPUs to use. Set only --num-shard.")
+    return num_shard or 1
 
 
 def _check_token_limits(max_input: int | None, max_total: int | None, max_batch_total: int | None) -> None:

@@ -6,10 +6,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import NoReturn
 
-_ONE_GPU = "a model runs on one GPU"
 _NO_WATERMARK = "text is not watermarked"
 _NO_TRACES = "traces are not exported"
-_NO_SHARDS = "there are no shard processes"
+_NO_SHARDS = "ranks find each other by themselves, or through torchrun"
 _NO_TUNNEL = "no tunnel is built in. Run ngrok beside the server"
 _ROPE_IN_CONFIG = "RoPE scaling comes from the checkpoint. Set it in config.json"
 
@@ -33,8 +32,6 @@ IGNORED = {
     "watermark-delta": _NO_WATERMARK,
     "max-image-fetch-size": "images are not accepted",
     "env": "/info describes the running server",
-    "num-shard": _ONE_GPU,
-    "sharded": _ONE_GPU,
 }
 REFUSED = {
     "lora-adapters": "adapters are not loaded. Merge the adapter into the checkpoint",
@@ -46,7 +43,6 @@ REFUSED = {
     "ngrok-authtoken": _NO_TUNNEL,
     "ngrok-edge": _NO_TUNNEL,
 }
-_ONLY_VALUES = {"num-shard": "1", "sharded": "false"}
 _SWITCHES = {
     "trust-remote-code",
     "disable-custom-kernels",
@@ -67,8 +63,10 @@ def review(arguments: list[str], known_flags: Iterable[str], environment: Mappin
     parser = _Parser(add_help=False, allow_abbrev=False)
     for name in IGNORED | REFUSED:
         flags = [f"--{name}", "-e"] if name == "env" else [f"--{name}"]
-        # ENV is too common a variable to mean this flag.
-        default = None if name == "env" else environment.get(name.upper().replace("-", "_"))
+        # ENV is too common a variable to mean this flag, and torchrun sets the other two for itself.
+        default = (
+            None if name in ("env", "master-addr", "master-port") else environment.get(name.upper().replace("-", "_"))
+        )
         nargs = "?" if name in _SWITCHES else None
         parser.add_argument(*flags, dest=name, default=default, nargs=nargs, const="true" if nargs else None)
     given, unknown = parser.parse_known_args(arguments)
@@ -81,8 +79,6 @@ def review(arguments: list[str], known_flags: Iterable[str], environment: Mappin
             continue
         if name in REFUSED:
             raise ValueError(f"--{name} is not supported: {REFUSED[name]}.")
-        if name in _ONLY_VALUES and value.lower() != _ONLY_VALUES[name]:
-            raise ValueError(f"--{name} {value} is not supported: {IGNORED[name]}. Use {_ONLY_VALUES[name]}.")
         notes.append(f"--{name} has no effect: {IGNORED[name]}.")
     return notes
 

@@ -125,6 +125,8 @@ class Engine:
 
     def close(self) -> None:
         self._grammars.close()
+        if self._runner.world:
+            self._runner.world.announce(None)
 
     def _check_tokens(self, token_ids: list[int], most: int) -> None:
         if not 0 < len(token_ids) <= most:

@@ -50,7 +50,10 @@ def _room(decoder: Decoder, options: EngineOptions, limits: StepLimits) -> int:
 def _working_bytes(decoder: Decoder, limits: StepLimits) -> int:
     """An upper estimate for the largest step, with room for the allocator's fragmentation."""
     config = decoder.config
-    widths = 3 * config.intermediate_size + 4 * config.hidden_size + 4 * config.heads * config.head_size
+    inner = 3 * config.intermediate_size
+    if experts := config.experts:
+        inner = max(inner, experts.choices * (3 * experts.inner_size + 2 * config.hidden_size))
+    widths = inner + 4 * config.hidden_size + 4 * config.heads * config.head_size
     activations = (limits.prefill_tokens + limits.sequences) * widths * 6
     contexts = limits.context_tokens * config.kv_heads * config.head_size * 2 * 2 * 2
     scores = max(limits.sequences, SCORED_ROWS_AT_ONCE) * config.vocab_size * 4 * 6

@@ -5,6 +5,17 @@ from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
+class Rendezvous:
+    """One rank's place among those that share a model, and how it finds the others."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    address: str  # As torch.distributed takes it.
+
+
+@dataclass(frozen=True, slots=True)
 class EngineOptions:
     model_id: str
     revision: str | None = None
@@ -21,6 +32,7 @@ class EngineOptions:
     max_batch_size: int = 256
     cuda_memory_fraction: float = 1.0
     prefix_caching: bool = True
+    rendezvous: Rendezvous | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import logging
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from fp8_server.engine.channel import Channel
@@ -36,7 +37,15 @@ def load_engine(options: EngineOptions) -> "Engine":
 class EngineProcess:
     """The parent's handle. Loading starts at once; both callables are pickled and run in the child."""
 
-    def __init__(self, load: Callable[[], "Engine"], set_up_logging: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        load: Callable[[], "Engine"],
+        set_up_logging: Callable[[], None],
+        default_environment: Mapping[str, str] | None = None,
+        followers: Sequence["EngineProcess"] = (),
+    ) -> None:
+        self._followers = followers
+        environment = _ENVIRONMENT | dict(default_environment or {}) | dict(os.environ)
         ours, theirs = socket.socketpair()
         # The child inherits the mask, so a signal to the whole group cannot catch it before it ignores them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -45,7 +54,7 @@ class EngineProcess:
                 [sys.executable, "-P", "-c", f"from {__name__} import _main; _main({theirs.fileno()})"],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env=_ENVIRONMENT | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         finally:
             theirs.close()
@@ -69,6 +78,11 @@ class EngineProcess:
 
     def wait_until_ready(self) -> EngineInfo:
         """Raises ValueError, with a finished message, if the engine cannot start."""
+        if self._followers:
+            # A follower speaks only if it fails, and this rank may then be waiting for it.
+            ready, _, _ = select.select([each._channel for each in (self, *self._followers)], [], [])
+            if self._channel not in ready:
+                next(each for each in self._followers if each._channel in ready).wait_until_ready()
         try:
             (message,) = self._channel.wait()
         except EOFError:
@@ -137,18 +151,18 @@ def _main(descriptor: int) -> None:
     except ValueError as error:
         logger.debug("The engine could not start.", exc_info=True)
         channel.send(str(error))
-        _exit(1)
+        exit_now(1)
     except Exception:
         logger.exception("The engine could not start.")
-        _exit(1)
+        exit_now(1)
     try:
         channel.send(engine.info)
         _run(engine, channel)
     except Exception:
         logger.exception("The engine failed.")
-        _exit(1)
+        exit_now(1)
     engine.close()
-    _exit(0)
+    exit_now(0)
 
 
 def _run(engine: "Engine", channel: Channel) -> None:
@@ -184,7 +198,7 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _exit(status: int) -> NoReturn:
+def exit_now(status: int) -> NoReturn:
     """Leave without the interpreter's teardown, which is slow with torch and can hang after a device fault."""
     sys.stdout.flush()
     sys.stderr.flush()

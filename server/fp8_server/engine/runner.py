@@ -13,6 +13,7 @@ from torch import Tensor
 from fp8.batch import AttentionBatch, Span, attention_tables, upload
 from fp8.kv_cache import PAGE_SIZE, KvCache
 from fp8_server.engine.sequence import Chunk
+from fp8_server.engine.world import Pass, World
 from fp8_server.model.decoder import Decoder
 
 # Block-scaled products would otherwise pad their input to this, with a copy in every layer.
@@ -36,8 +37,9 @@ class Hidden(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, caches: list[KvCache], max_sequences: int) -> None:
+    def __init__(self, decoder: Decoder, caches: list[KvCache], max_sequences: int, world: World | None) -> None:
         self.decoder = decoder
+        self.world = world
         self.caches = caches
         # The sampler writes here and the next step reads here. The extra last entry stays 0, for known tokens.
         self.drawn = torch.zeros(max_sequences + 1, dtype=torch.int32, device=decoder.device)
@@ -50,9 +52,8 @@ class Runner:
         most = len(self.drawn) - 1
         self._graph_sizes = [size for size in (1, 2, 4, 8, 16, 24, 32, 48, *range(64, most, 32)) if size < most]
         self._graph_sizes.append(most)
-        room = sum(table.size + 4 for table in self._tables([], most).values()) + most * (
-            max_total_tokens // PAGE_SIZE + 1
-        )
+        room = sum(table.size + 4 for table in self._tables([], most).values())
+        room += most * (max_total_tokens // PAGE_SIZE + 1)
         self._graph_inputs = torch.empty(room, dtype=torch.int32, device=self.decoder.device)
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(self._graph_sizes):  # Largest first, so that the others fit in its memory.
@@ -61,11 +62,10 @@ class Runner:
             inputs = upload(tables, self.decoder.device, self._graph_inputs)
             self._forward([], inputs)  # Compiling is not allowed during capture.
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool):
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has a thread of its own.
                 self._graphs[size] = graph, self._forward([], inputs)
 
     def run(self, chunks: Many[Chunk]) -> Hidden:
-        device = self.decoder.device
         if self._graphs and _pays_to_replay(chunks, self._graph_sizes[-1]):
             chunks = [single for chunk in chunks for single in _token_by_token(chunk)]
         singles = sum(chunk.length == 1 for chunk in chunks)
@@ -75,19 +75,27 @@ class Runner:
         else:
             decode_rows = singles + (-sum(chunk.length for chunk in chunks) % ROW_MULTIPLE if self._graphs else 0)
         drawing, scoring = _wanted_rows(chunks, decode_rows)
-        tables = self._tables(chunks, decode_rows)
-        if replayed:
-            upload(tables, device, self._graph_inputs)
-            graph, hidden = self._graphs[decode_rows]
-            graph.replay()
-            if scoring or len(drawing) < singles:
-                hidden = hidden[upload({"wanted": np.array(drawing + scoring)}, device)["wanted"]]
-        else:
-            hidden = self._forward(chunks, upload(tables | {"wanted": np.array(drawing + scoring)}, device))
+        spans = [Span(chunk.start, chunk.length, chunk.sequence.pages) for chunk in chunks]
+        work = Pass(spans, decode_rows, None if replayed else drawing + scoring)
+        if self.world:
+            self.world.announce(work)
+        hidden = self.execute(work, chunks)
+        if replayed and (scoring or len(drawing) < singles):
+            hidden = hidden[upload({"wanted": np.array(drawing + scoring)}, self.decoder.device)["wanted"]]
         return Hidden(hidden[: len(drawing)], hidden[len(drawing) : len(drawing) + len(scoring)])
 
-    def _tables(self, chunks: Many[Chunk], decode_rows: int) -> dict[str, np.ndarray]:
-        attention = attention_tables(_spans(chunks), decode_rows, self.decoder.config.kv_heads)
+    def execute(self, work: Pass, chunks: Many[Chunk] = ()) -> Tensor:
+        """Only the first rank knows the `chunks`, and so the tokens."""
+        tables, device = self._tables(work.spans, work.decode_rows, chunks), self.decoder.device
+        if work.wanted is not None:
+            return self._forward(work.spans, upload(tables | {"wanted": np.array(work.wanted)}, device))
+        upload(tables, device, self._graph_inputs)
+        graph, hidden = self._graphs[work.decode_rows]
+        graph.replay()
+        return hidden
+
+    def _tables(self, spans: Many[Span], decode_rows: int, chunks: Many[Chunk] = ()) -> dict[str, np.ndarray]:
+        attention = attention_tables(spans, decode_rows, self.decoder.config.kv_heads)
         known = np.zeros(len(attention["positions"]), np.int32)
         drawn_rows = np.full(len(known), len(self.drawn) - 1, np.int32)
         for row, (sequence, start, length, _, _) in zip(_first_rows(chunks, decode_rows), chunks, strict=True):
@@ -97,12 +105,12 @@ class Runner:
                 known[row : row + length] = sequence.tokens[start : start + length]
         return {"known": known, "drawn_rows": drawn_rows, **attention}
 
-    def _forward(self, chunks: Many[Chunk], inputs: dict[str, Tensor]) -> Tensor:
+    def _forward(self, spans: Many[Span], inputs: dict[str, Tensor]) -> Tensor:
         tables = dict(inputs)
         # One of the two is 0. A failed draw is negative, and becomes a harmless 0.
         token_ids = torch.maximum(tables.pop("known"), self.drawn.index_select(0, tables.pop("drawn_rows")))
         wanted = tables.pop("wanted", None)
-        return self.decoder.forward(token_ids, AttentionBatch(_spans(chunks), **tables), self.caches, wanted)
+        return self.decoder.forward(token_ids, AttentionBatch(spans, **tables), self.caches, wanted)
 
 
 def _pays_to_replay(chunks: Many[Chunk], most_rows: int) -> bool:
@@ -121,10 +129,6 @@ def _token_by_token(chunk: Chunk) -> list[Chunk]:
     last = chunk.start + chunk.length - 1
     earlier = [Chunk(chunk.sequence, position, 1, False, range(0)) for position in range(chunk.start, last)]
     return [*earlier, chunk._replace(start=last, length=1)]
-
-
-def _spans(chunks: Many[Chunk]) -> list[Span]:
-    return [Span(chunk.start, chunk.length, chunk.sequence.pages) for chunk in chunks]
 
 
 def _first_rows(chunks: Many[Chunk], decode_rows: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 
 import torch
 
@@ -16,10 +17,13 @@ from fp8_server.engine.pages import PagePool
 from fp8_server.engine.runner import Runner, running_on
 from fp8_server.engine.scheduler import Scheduler, StepLimits
 from fp8_server.engine.warm_up import warm_up
+from fp8_server.engine.world import World, device_of
 from fp8_server.model.config import read_config
 from fp8_server.model.decoder import Decoder
 from fp8_server.model.layout import decoder_layout
 from fp8_server.model.placement import resolve_device, resolve_dtype
+from fp8_server.model.projection import Execution
+from fp8_server.model.sharding import shard
 from fp8_server.model.summary import render, summarize, uses_fp8_cache
 
 logger = logging.getLogger(__name__)
@@ -30,7 +34,8 @@ LEAST_STEP_CONTEXT = 65536
 
 def start(options: EngineOptions) -> tuple[EngineInfo, Runner, Scheduler]:
     _check_limits(options)
-    device = resolve_device(options.device)
+    place = options.rendezvous
+    device = device_of(options.device, place) if place else resolve_device(options.device)
     checkpoint = open_checkpoint(options.model_id, revision=options.revision, cache_dir=options.hub_cache)
     config = read_config(checkpoint.config)
     dtype = resolve_dtype(options.dtype, config, device)
@@ -41,8 +46,15 @@ def start(options: EngineOptions) -> tuple[EngineInfo, Runner, Scheduler]:
         )
     plan = plan_load(checkpoint, decoder_layout(config), quantize=options.quantize)
     fp8_cache = uses_fp8_cache(plan, options.kv_cache_dtype)
+    if place:
+        plan, config = shard(plan, config, place.rank, place.size)
+    leads = place is None or place.rank == 0
+    log = logger.info if leads else logger.debug
 
     with running_on(device):
+        world = World(place, device, shares_gpu=":" in options.device) if place else None
+        if world:
+            options = replace(options, cuda_memory_fraction=options.cuda_memory_fraction / world.ranks_per_device)
         summary = summarize(
             plan,
             config,
@@ -51,20 +63,25 @@ def start(options: EngineOptions) -> tuple[EngineInfo, Runner, Scheduler]:
             backend=options.backend,
             weight_only=options.weight_only,
             kv_cache_dtype=options.kv_cache_dtype,
+            ranks=place.size if place else 1,
         )
         for line in render(summary).splitlines():
-            logger.info("%s", line)
+            log("%s", line)
         began = time.perf_counter()
-        decoder = Decoder(config, load_weights(plan, device, dtype), context, options.backend, options.weight_only)
+        how = Execution(dtype, options.backend, options.weight_only, world.ranks if world else None)
+        decoder = Decoder(config, load_weights(plan, device, dtype), context, how)
         loaded = time.perf_counter()
         step_context = max(context, LEAST_STEP_CONTEXT) + CONTEXT_MULTIPLE
         limits = StepLimits(options.max_batch_size, options.max_batch_prefill_tokens, step_context)
         pages = count_pages(decoder, options, limits, context, fp8_cache)
+        pages = world.least(pages) if world else pages
         context = min(context, options.max_batch_total_tokens or pages * PAGE_SIZE)
-        runner = Runner(decoder, decoder.allocate_caches(pages, fp8_cache), limits.sequences)
-        if device.type == "cuda":
+        runner = Runner(decoder, decoder.allocate_caches(pages, fp8_cache), limits.sequences, world)
+        if device.type == "cuda" and (world is None or world.can_be_recorded):
+            runner.capture_graphs(context)
+        if device.type == "cuda" and leads:
             warm_up(runner, limits, context)
-    logger.info(
+    log(
         "Loaded in %.1f s and warmed up in %.1f s. The KV cache holds %d tokens, and one request at most %d.",
         loaded - began,
         time.perf_counter() - loaded,
@@ -83,6 +100,20 @@ def start(options: EngineOptions) -> tuple[EngineInfo, Runner, Scheduler]:
         summary=summary,
     )
     return info, runner, Scheduler(PagePool(pages), limits, options.prefix_caching)
+
+
+def follow(options: EngineOptions) -> int:
+    """All that a rank other than the first does: run the passes that it is told of. Returns its exit status."""
+    _, runner, _ = start(options)
+    assert runner.world is not None
+    try:
+        with running_on(runner.decoder.device):
+            while work := runner.world.next_pass():
+                runner.execute(work)
+    except Exception:
+        logger.exception("Rank %d failed.", runner.world.rank)
+        return 1
+    return 0
 
 
 def _check_limits(options: EngineOptions) -> None:

@@ -4,8 +4,8 @@ from array import array
 
 import numpy as np
 
-from fp8.dispatch import FEW_ROWS
 from fp8.kv_cache import PAGE_SIZE
+from fp8_server.engine.memory import SCORED_ROWS_AT_ONCE
 from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.runner import Runner
 from fp8_server.engine.scheduler import StepLimits
@@ -16,12 +16,14 @@ EVERY_RULE = Sampling(repetition_penalty=1.1, logit_bias={0: 1.0}, temperature=0
 
 
 def warm_up(runner: Runner, limits: StepLimits, max_total_tokens: int) -> None:
-    runner.capture_graphs(max_total_tokens)
     everything = np.full(-(-runner.decoder.config.vocab_size // 32), -1, np.int32)
-    # One size for each tile height of the products, then the largest step, to find a lack of memory now.
-    for rows in (16, 32, 64, FEW_ROWS, 2 * FEW_ROWS, limits.prefill_tokens):
+    # The products' tiles change only as the rows double. The largest step comes last, to find a lack of memory now.
+    for rows in (
+        *(16 << doublings for doublings in range((limits.prefill_tokens // 16).bit_length())),
+        limits.prefill_tokens + 1,
+    ):
         length = min(rows - 1, limits.prefill_tokens, max_total_tokens)
-        for sampling, scored in ((Sampling(), 0), (EVERY_RULE, min(length - 1, 2 * FEW_ROWS))):
+        for sampling, scored in ((Sampling(), 0), (EVERY_RULE, min(length - 1, SCORED_ROWS_AT_ONCE))):
             chunks = [_chunk(length, sampling, scored)] if length > 0 else []
             if limits.sequences > 1 or not chunks:
                 chunks.insert(0, _chunk(1, sampling, 0))

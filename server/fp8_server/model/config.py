@@ -9,7 +9,18 @@ from fp8_loaders.settings import Settings
 
 LARGEST_HEAD_SIZE = 256
 _MOST_LAYERS = 4096
+_MOST_EXPERTS = 1024
 _OTHER_MODELS = "fp8_loaders.from_pretrained can load it into transformers."
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertsConfig:
+    count: int
+    choices: int  # Experts per token.
+    inner_size: int
+    renormalize: bool  # Whether a token's weights add up to 1 over its own experts, and not over all.
+    layers: frozenset[int]
+    mixtral_names: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +43,14 @@ class DecoderConfig:
     qk_norm: bool
     fused_on_disk: bool
     dtype: str | None
+    experts: ExpertsConfig | None
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+    def inner_size(self, layer: int) -> int:
+        """The width of a layer's MLP, or of each of its experts."""
+        return self.experts.inner_size if self.experts and self.has_experts(layer) else self.intermediate_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +66,8 @@ class _Family:
     qkv_bias: bool = False
     qk_norm: bool = False
     fused_on_disk: bool = False
+    rope_theta: float = 10000.0
+    experts: int = 0
 
 
 _FAMILIES = {
@@ -57,6 +78,10 @@ _FAMILIES = {
         "Qwen3ForCausalLM", 32768, kv_heads=32, head_size=128, bias_keys=("attention_bias",), qk_norm=True
     ),
     "phi3": _Family("Phi3ForCausalLM", 4096, norm_eps=1e-5, fused_on_disk=True),
+    "mixtral": _Family("MixtralForCausalLM", 131072, norm_eps=1e-5, kv_heads=8, rope_theta=1e6, experts=8),
+    "qwen3_moe": _Family(
+        "Qwen3MoeForCausalLM", 32768, kv_heads=4, bias_keys=("attention_bias",), qk_norm=True, experts=128
+    ),
 }
 _UNSUPPORTED_FEATURES = {
     "attn_logit_softcapping": "Soft-capped attention",
@@ -64,8 +89,7 @@ _UNSUPPORTED_FEATURES = {
     "clip_qkv": "Clipping of queries, keys and values",
     "dual_chunk_attention_config": "Dual chunk attention",
     "llama_4_scaling": "Scaling of queries by position",
-    "num_local_experts": "A mixture of experts",
-    "num_experts": "A mixture of experts",
+    "shared_expert_intermediate_size": "A shared expert",
     "rope_interleaved": "Interleaved RoPE",
 }
 
@@ -89,6 +113,8 @@ def read_config(config: Mapping[str, Any]) -> DecoderConfig:
         heads, kv_heads, head_size = _heads(settings, family)
     with problems.gather():
         windows = _windows(settings)
+    with problems.gather():
+        experts = _experts(settings, family)
     problems.raise_any()
 
     attention_bias, mlp_bias = (
@@ -113,6 +139,7 @@ def read_config(config: Mapping[str, Any]) -> DecoderConfig:
         qk_norm=family.qk_norm,
         fused_on_disk=family.fused_on_disk,
         dtype=settings.text("dtype" if settings.has("dtype") else "torch_dtype", "").removeprefix("torch.") or None,
+        experts=experts,
     )
 
 
@@ -149,6 +176,28 @@ def _heads(settings: Settings, family: _Family) -> tuple[int, int, int]:
     return heads, kv_heads, head_size
 
 
+def _experts(settings: Settings, family: _Family) -> ExpertsConfig | None:
+    key = "num_experts" if settings.has("num_experts") else "num_local_experts"
+    count = settings.count(key, family.experts, least=0, most=_MOST_EXPERTS)
+    if not count:
+        return None
+    if not family.experts:
+        raise settings.refuse(key, "A mixture of experts is served only for the mixtral and qwen3_moe families.")
+    mixtral, layers = (
+        settings.text("model_type") == "mixtral",
+        range(settings.count("num_hidden_layers", most=_MOST_LAYERS)),
+    )
+    choices = settings.count("num_experts_per_tok", 2 if mixtral else 8, most=count)
+    if mixtral:
+        return ExpertsConfig(count, choices, settings.count("intermediate_size"), True, frozenset(layers), True)
+    step, dense = settings.count("decoder_sparse_step", 1), settings.get("mlp_only_layers") or []
+    if not isinstance(dense, list):
+        raise settings.refuse("mlp_only_layers", "It must be a list of layer numbers.")
+    sparse = frozenset(layer for layer in layers if (layer + 1) % step == 0 and layer not in dense)
+    inner_size = settings.count("moe_intermediate_size", 768)
+    return ExpertsConfig(count, choices, inner_size, settings.flag("norm_topk_prob"), sparse, False)
+
+
 def _windows(settings: Settings) -> tuple[int | None, ...]:
     layers, model_type = settings.count("num_hidden_layers", most=_MOST_LAYERS), settings.text("model_type")
     is_qwen = model_type.startswith("qwen")
@@ -156,7 +205,7 @@ def _windows(settings: Settings) -> tuple[int | None, ...]:
     if model_type != "llama" and (not is_qwen or settings.flag("use_sliding_window")):
         if settings.has("sliding_window"):
             window = settings.count("sliding_window")
-        elif "sliding_window" not in settings.values and model_type != "phi3":
+        elif "sliding_window" not in settings.values and model_type not in ("phi3", "mixtral"):
             window = 4096
     if kinds := settings.texts("layer_types"):
         if len(kinds) != layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
@@ -164,7 +213,7 @@ def _windows(settings: Settings) -> tuple[int | None, ...]:
         if window is None and "sliding_attention" in kinds:
             raise settings.refuse("layer_types", "No sliding window is in use. Set one, or use full_attention.")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    first_sliding = settings.count("max_window_layers", 28, least=0) if is_qwen else 0
+    first_sliding = settings.count("max_window_layers", 28, least=0) if model_type in ("qwen2", "qwen3") else 0
     return tuple(window if layer >= first_sliding else None for layer in range(layers))
 
 
@@ -185,7 +234,7 @@ def _rope(settings: Settings, family: _Family) -> tuple[dict[str, Any], int]:
         raise stored.refuse(key, f"Only default, linear, llama3 and yarn RoPE are served. {_OTHER_MODELS}")
 
     context = settings.count("max_position_embeddings", family.context_length)
-    theta = stored.number("rope_theta", settings.number("rope_theta", 10000.0))
+    theta = stored.number("rope_theta", settings.number("rope_theta", family.rope_theta))
     if theta <= 1:
         raise (stored if stored.has("rope_theta") else settings).refuse("rope_theta", "It must be above 1.")
     rope: dict[str, Any] = {"rope_type": kind, "rope_theta": theta}

@@ -13,8 +13,9 @@ from fp8.product import Product
 from fp8.reference import Norm
 from fp8.rounding import Activations
 from fp8_loaders.weights import LoadedWeights
-from fp8_server.model.config import DecoderConfig
-from fp8_server.model.projection import Dense, Projection, build_projection
+from fp8_server.model.config import DecoderConfig, ExpertsConfig
+from fp8_server.model.layout import EMBEDDINGS
+from fp8_server.model.projection import Dense, Execution, Projection, build_projection
 from fp8_server.model.rope import rotary_table
 
 
@@ -29,6 +30,8 @@ class Layer:
     mlp_norm: Norm
     gate_up: Projection
     down: Projection
+    router: Projection | None
+    experts: ExpertsConfig | None
 
     def before_attention(
         self, ops: Ops, residual: Tensor, update: Product | None, rotary: Tensor, cache: KvCache, batch: AttentionBatch
@@ -39,13 +42,20 @@ class Layer:
 
     def after_attention(self, ops: Ops, residual: Tensor, attended: Activations) -> Product:
         """Add attention's output to `residual`, and return the MLP's, which is still to be added."""
-        x = ops.add_norm(residual, self.output.multiply(attended), self.mlp_norm, self.gate_up.rounding)
-        return self.down.multiply(ops.swiglu(self.gate_up.multiply(x), residual.dtype, self.down.rounding))
+        update, routing = self.output.multiply(attended), None
+        if self.router and self.experts:
+            plain = ops.add_norm(residual, update, self.mlp_norm, None)
+            assert isinstance(plain, Tensor)
+            scores = self.router.multiply(ops.quantize(plain, self.router.rounding))
+            routing = ops.route(scores, self.experts.choices, self.experts.renormalize)
+            x = ops.quantize(plain, self.gate_up.rounding)
+        else:
+            x = ops.add_norm(residual, update, self.mlp_norm, self.gate_up.rounding)
+        gated = ops.swiglu(self.gate_up.multiply(x, routing), residual.dtype, self.down.rounding)
+        return self.down.multiply(gated, routing)
 
 
-def build_layer(
-    config: DecoderConfig, weights: LoadedWeights, index: int, dtype: torch.dtype, backend: str, weight_only: bool
-) -> Layer:
+def build_layer(config: DecoderConfig, weights: LoadedWeights, index: int, how: Execution) -> Layer:
     """`weights` need hold no more than this layer."""
     layer = f"model.layers.{index}"
 
@@ -53,7 +63,7 @@ def build_layer(
         return Norm(weights.tensors[f"{layer}.{name}.weight"], config.norm_eps)
 
     def projection(name: str) -> Projection:
-        return build_projection(weights.linears[f"{layer}.{name}"], dtype, backend, weight_only)
+        return build_projection(weights.linears[f"{layer}.{name}"], how, name)
 
     scales = weights.kv_scales.get(f"{layer}.self_attn")
     return Layer(
@@ -66,32 +76,37 @@ def build_layer(
         mlp_norm=norm("post_attention_layernorm"),
         gate_up=projection("gate_up"),
         down=projection("down"),
+        router=projection("router") if config.has_experts(index) else None,
+        experts=config.experts,
     )
 
 
 class Decoder:
-    def __init__(
-        self, config: DecoderConfig, weights: LoadedWeights, positions: int, backend: str, weight_only: bool
-    ) -> None:
+    """One rank's part of a model. Only the first rank has the embeddings and the output layer."""
+
+    def __init__(self, config: DecoderConfig, weights: LoadedWeights, positions: int, how: Execution) -> None:
         self.config = config
-        self._embeddings = weights.tensors["model.embed_tokens.weight"]
-        self.device, self.dtype = self._embeddings.device, self._embeddings.dtype
-        self._ops = ops_for(self.device)
-        self._rotary = rotary_table(config, positions).to(self.device)
-        self.layers = [
-            build_layer(config, weights, index, self.dtype, backend, weight_only) for index in range(config.layers)
-        ]
         self._final_norm = Norm(weights.tensors["model.norm.weight"], config.norm_eps)
-        self._head: Projection = Dense(self._embeddings, None)
+        self.device, self.dtype = self._final_norm.weight.device, how.dtype
+        self._ops, self._ranks = ops_for(self.device), how.ranks
+        self._rotary = rotary_table(config, positions).to(self.device)
+        self.layers = [build_layer(config, weights, index, how) for index in range(config.layers)]
+        self._embeddings = weights.tensors.get(EMBEDDINGS)
+        self._head: Projection | None = None if self._embeddings is None else Dense(self._embeddings, None, exact=True)
         if "lm_head" in weights.linears:
-            self._head = build_projection(weights.linears["lm_head"], self.dtype, backend, weight_only)
+            self._head = build_projection(weights.linears["lm_head"], how, "lm_head")
 
     def forward(
         self, token_ids: Tensor, batch: AttentionBatch, caches: Sequence[KvCache], wanted: Tensor | None = None
     ) -> Tensor:
         """Append the tokens to the caches, and return the final hidden states of the `wanted` rows, or of all."""
         ops = self._ops
-        residual = self._embeddings.index_select(0, token_ids)
+        if self._embeddings is None:
+            residual = torch.empty(token_ids.shape[0], self.config.hidden_size, dtype=self.dtype, device=self.device)
+        else:
+            residual = self._embeddings.index_select(0, token_ids)
+        if self._ranks:
+            self._ranks.from_first(residual)
         update: Product | None = None
         for layer, cache in zip(self.layers, caches, strict=True):
             queries = layer.before_attention(ops, residual, update, self._rotary, cache, batch)
@@ -112,8 +127,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab]."""
         head, ops = self._head, self._ops
-        if isinstance(head, Dense) and hidden.is_cuda and not torch.version.hip:
-            return torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+        assert head is not None
         return ops.finish(head.multiply(ops.quantize(hidden, head.rounding)), torch.float32)
 
     def page_bytes(self, fp8: bool) -> int:

@@ -1,38 +1,82 @@
 """A decoder's matrix products, whatever form the checkpoint gave their weights."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from fp8 import Fp8Linear, ScaledTensor
+from fp8.experts import ExpertProduct
 from fp8.linear import BoundLinear
 from fp8.ops import ops_for
 from fp8.product import Product
 from fp8.rounding import Activations, Rounding
-from fp8_loaders.weights import LinearWeights
+from fp8.routing import Routing
+from fp8_loaders.weights import LinearWeights, SharedInput
+from fp8_server.model.ranks import Ranks
 
 
 class Projection(Protocol):
     rounding: Rounding | None  # The form in which `multiply` wants its input.
 
-    def multiply(self, x: Activations) -> Product: ...
+    def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
+        """Only experts look at `routing`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    """How weights are to be run."""
+
+    dtype: torch.dtype
+    backend: str = "auto"
+    weight_only: bool = False
+    ranks: Ranks | None = None
 
 
 class Dense:
-    """A 16-bit weight."""
+    """An unquantized weight. With `exact`, its sums stay in float32."""
 
     rounding: Rounding | None = None
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight = weight
-        self.bias = bias
+    def __init__(self, weight: Tensor, bias: Tensor | None, *, exact: bool = False) -> None:
+        self._weight, self._bias, self._exact = weight, bias, exact
 
-    def multiply(self, x: Activations) -> Product:
+    def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         assert isinstance(x, Tensor)
-        return Product(linear(x, self.weight, self.bias)[None])
+        if self._exact and x.is_cuda and x.dtype == self._weight.dtype and not torch.version.hip:
+            return Product(torch.mm(x, self._weight.T, out_dtype=torch.float32)[None], bias=self._bias)
+        return Product(linear(x.to(self._weight.dtype), self._weight, self._bias)[None])
+
+
+class Quantized:
+    def __init__(self, layer: BoundLinear) -> None:
+        self._layer = layer
+        self.rounding = layer.rounding
+
+    def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
+        return self._layer.multiply(x)
+
+
+class Experts:
+    """Gives a row for each pair of token and expert, or, if it `merges`, each token's weighted sum of those."""
+
+    def __init__(self, product: ExpertProduct, merges: bool) -> None:
+        self._product, self._merges = product, merges
+        # Stored scales are each expert's own, so they can be applied only once the experts are chosen.
+        self._static = product.rounding is not None and product.rounding.scale is not None
+        self.rounding = None if self._static else product.rounding
+
+    def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
+        assert routing is not None
+        if self._static:
+            assert isinstance(x, Tensor)
+            pairs = x if self._merges else x.repeat(routing.experts.shape[0], 1)
+            x = ops_for(x.device).quantize(pairs, self._product.rounding_for(routing))
+        sums = self._product.multiply(x, routing, weighted=self._merges)
+        return Product(sums if self._merges else sums.flatten(0, 1)[None])
 
 
 class SideBySide:
@@ -43,29 +87,65 @@ class SideBySide:
     def __init__(self, members: Sequence[Projection]) -> None:
         self._members = members
 
-    def multiply(self, x: Activations) -> Product:
+    def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         assert isinstance(x, Tensor)
         ops = ops_for(x.device)
-        results = [ops.finish(member.multiply(ops.quantize(x, member.rounding)), x.dtype) for member in self._members]
-        return Product(torch.cat(results, dim=1)[None])
+        products = [member.multiply(ops.quantize(x, member.rounding), routing) for member in self._members]
+        return Product(torch.cat([ops.finish(product, x.dtype) for product in products], dim=1)[None])
 
 
-def build_projection(group: Sequence[LinearWeights], dtype: torch.dtype, backend: str, weight_only: bool) -> Projection:
-    members = [_member(weights, dtype, backend, weight_only) for weights in group]
+class AcrossRanks:
+    """A product of which each rank holds some columns, and so computes a part of every sum."""
+
+    def __init__(self, part: Projection, shared: SharedInput | None, ranks: Ranks, dtype: torch.dtype) -> None:
+        self._part, self._ranks, self._dtype = part, ranks, dtype
+        self._shared = part.rounding and shared
+        self.rounding = None if self._shared else part.rounding
+
+    def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
+        ops = ops_for(x.data.device)
+        if self._shared and (rounding := self._part.rounding):
+            assert isinstance(x, Tensor)
+            scale = rounding.scale_for(self._shared_absmax(x, rounding, self._shared))
+            x = ops.quantize(x, replace(rounding, scale=scale))
+        return Product(self._ranks.add_up(ops.finish(self._part.multiply(x, routing), self._dtype))[None])
+
+    def _shared_absmax(self, x: Tensor, rounding: Rounding, shared: SharedInput) -> Tensor:
+        """For each of this rank's scales, the largest value that one rank alone would have computed it from."""
+        if isinstance(rounding.granularity, str):
+            return self._ranks.largest(torch.linalg.vector_norm(x, torch.inf, 1, keepdim=True, dtype=torch.float32))
+        width = rounding.granularity[1]
+        own = x.unflatten(1, (-1, width)).abs().amax(2).float()
+        first, per_group, groups = shared.start // width, shared.group // width, -(-shared.total // shared.group)
+        placed = pad(own, (first, groups * per_group - first - own.shape[1]))
+        largest = self._ranks.largest(placed.unflatten(1, (groups, per_group)).amax(2))
+        return largest.repeat_interleave(per_group, 1)[:, first : first + own.shape[1]]
+
+
+def build_projection(group: Sequence[LinearWeights], how: Execution, role: str = "") -> Projection:
+    """`role` is the last word of the group's name in the layout."""
+    members = [_member(weights, how, role) for weights in group]
+    if how.ranks and role in ("output", "down"):
+        return AcrossRanks(members[0], group[0].shared_input, how.ranks, how.dtype)
     return members[0] if len(members) == 1 else SideBySide(members)
 
 
-def _member(weights: LinearWeights, dtype: torch.dtype, backend: str, weight_only: bool) -> Projection:
+def _member(weights: LinearWeights, how: Execution, role: str) -> Projection:
     if not isinstance(weights.weight, ScaledTensor):
-        return Dense(weights.weight, weights.bias)
+        if weights.experts:
+            return Experts(ExpertProduct.dense(weights.weight, weights.experts, how.backend), merges=role == "down")
+        return Dense(weights.weight, weights.bias, exact=role in ("router", "lm_head"))
+    activations, input_scale = (None, None) if how.weight_only else (weights.activations, weights.input_scale)
     layer = Fp8Linear(
         weights.weight,
         weights.bias,
-        activations=None if weight_only else weights.activations,
-        input_scale=None if weight_only else weights.input_scale,
+        activations="row" if weights.experts and input_scale is not None else activations,
+        input_scale=None if weights.experts else input_scale,
         scale_upper_bound=weights.scale_upper_bound,
-        backend=backend,
+        backend=how.backend,
         power_of_two=weights.power_of_two,
         activation_dtype=weights.activation_dtype,
     )
-    return BoundLinear(layer, dtype)
+    if weights.experts:
+        return Experts(ExpertProduct.fp8(layer, weights.experts, input_scale, how.dtype), merges=role == "down")
+    return Quantized(BoundLinear(layer, how.dtype))

@@ -40,8 +40,9 @@ def summarize(
     backend: str = "auto",
     weight_only: bool = False,
     kv_cache_dtype: str = "auto",
+    ranks: int = 1,
 ) -> dict[str, Any]:
-    """JSON data. docs/checkpoints.md describes the fields."""
+    """JSON data. docs/checkpoints.md describes the fields. Of several `ranks`, `plan` and `config` are the first's."""
     require_backend_name(backend)
     by_treatment: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     unquantized = []
@@ -69,11 +70,13 @@ def summarize(
         "dialect": plan.dialect,
         "device": str(device),
         "dtype": _name(dtype),
+        "ranks": ranks,
+        "experts": config.experts and {"count": config.experts.count, "per_token": config.experts.choices},
         "fp8_layers": [
-            {"weights": weights, "activations": activations, "backend": choice, "modules": modules}
+            {"weights": weights, "activations": activations, "backend": choice, "modules": list(dict.fromkeys(modules))}
             for (weights, activations, choice), modules in by_treatment.items()
         ],
-        "unquantized_layers": unquantized,
+        "unquantized_layers": list(dict.fromkeys(unquantized)),
         "unfused": [name for name, products in plan.linears.items() if len(products) > 1],
         "kv_cache": kv_cache,
         "skipped": dict(plan.skipped),
@@ -87,7 +90,8 @@ def _spec(product: ProductPlan, scheme: Scheme, dtype: torch.dtype, weight_only:
     rows, cols = product.shape
     activations = None if weight_only else scheme.activations
     activation_dtype = scheme.activation_dtype or product.code_dtype
-    return ProductSpec(rows, cols, product.code_dtype, product.granularity, activations, activation_dtype, dtype)
+    formats = (product.code_dtype, product.granularity, activations, activation_dtype, dtype)
+    return ProductSpec(rows // (product.experts or 1), cols, *formats, product.experts)
 
 
 def _weights(part: LinearPlan, scheme: Scheme, product: ProductPlan) -> str:
@@ -136,6 +140,10 @@ def render(summary: dict[str, Any]) -> str:
     """The summary as a short plain-text table."""
     revision = f" at {summary['sha'][:12]}" if summary["sha"] else ""
     rows = [("Model", f"{summary['model']}{revision} ({summary['family']})"), ("Dialect", summary["dialect"])]
+    if experts := summary["experts"]:
+        rows.append(("Experts", f"{experts['count']} in a layer, of which each token uses {experts['per_token']}"))
+    if summary["ranks"] > 1:
+        rows.append(("Ranks", f"{summary['ranks']}. The figures are the first's, which alone has the embeddings"))
     for group in summary["fp8_layers"]:
         rows.append(("FP8 layers", f"{len(group['modules'])}: {_condensed(group['modules'])}"))
         rows += [(f"  {key}", group[key]) for key in ("weights", "activations", "backend")]
@@ -172,10 +180,15 @@ def _row(label: str, text: str) -> str:
 def _condensed(modules: list[str]) -> str:
     """Module names without their repetition: `q_proj, k_proj in layers 0-31; lm_head`."""
     matches = [(re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module), module) for module in modules]
-    layers_of = _grouped((_last_word(match[2]), int(match[1])) for match, _ in matches if match)
+    kinds = ((_kind(match[2]), int(match[1])) for match, _ in matches if match)
+    layers_of = _grouped(dict.fromkeys(kinds))
     kinds_in = _grouped((_ranges(layers), kind) for kind, layers in layers_of.items())
     parts = [f"{', '.join(kinds)} in layer{'' if span.isdigit() else 's'} {span}" for span, kinds in kinds_in.items()]
     return "; ".join(parts + [module for match, module in matches if not match])
+
+
+def _kind(module: str) -> str:
+    return ("experts' " if ".experts." in module else "") + _last_word(module)
 
 
 def _ranges(numbers: list[int]) -> str:

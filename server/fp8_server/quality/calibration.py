@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8.product import Product
+from fp8.routing import Routing
 from fp8.scale_search import covering_scale
 from fp8_loaders.plan import LoadPlan
 from fp8_loaders.progress import Track
@@ -30,13 +31,13 @@ def calibrate(
 ) -> Calibration:
     # Most CPUs multiply float32 several times faster than 16 bits, and one layer has room for it.
     dtype = torch.float32 if device.type == "cpu" else resolve_dtype("auto", config)
-    peaks = _Peaks()
+    peaks = _Peaks(config.experts.count if config.experts else 0)
     with running_on(device):
         run = LayerwiseRun(plan, config, windows, device, dtype)
         for index in track(range(config.layers), "Calibrating"):
             run.advance(index, peaks)
     input_scales = {
-        part.module: _scale(peak, part.module)
+        part.module: _scale(peak if part.expert is None else _expert_peak(peak, part.expert), part.module)
         for group, peak in peaks.inputs.items()
         for product in plan.linears[group]
         for part in product.parts
@@ -48,13 +49,19 @@ def calibrate(
 
 
 class _Peaks:
-    def __init__(self) -> None:
+    def __init__(self, experts: int) -> None:
+        self._experts = experts
         self.inputs: dict[str, Tensor] = {}
         self.keys: dict[str, Tensor] = {}
         self.values: dict[str, Tensor] = {}
 
-    def see_product(self, group: str, x: Tensor, result: Product) -> None:
-        _keep_largest(self.inputs, group, x)
+    def see_product(self, group: str, x: Tensor, result: Product, routing: Routing | None) -> None:
+        if routing is None:
+            _keep_largest(self.inputs, group, x)
+            return
+        chosen, rows = routing.experts.view(-1).long(), x.abs().amax(1)
+        peaks = self.inputs.setdefault(group, x.new_zeros(self._experts))
+        peaks.scatter_reduce_(0, chosen, rows.repeat(len(chosen) // len(rows)), "amax")
 
     def see_cache(self, attention: str, keys: Tensor, values: Tensor) -> None:
         _keep_largest(self.keys, attention, keys)
@@ -64,6 +71,11 @@ class _Peaks:
 def _keep_largest(peaks: dict[str, Tensor], name: str, seen: Tensor) -> None:
     peak = seen.abs().amax()
     peaks[name] = torch.maximum(peaks.get(name, peak), peak)
+
+
+def _expert_peak(peaks: Tensor, expert: int) -> Tensor:
+    """An expert that the text never reached gets the largest of its layer's."""
+    return peaks[expert] if peaks[expert] != 0 else peaks.max()
 
 
 def _scale(peak: Tensor, module: str) -> Tensor:

@@ -4,6 +4,7 @@ Every layer is given the reference's activations, so its figures are its own and
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,12 +15,13 @@ from torch import Tensor
 from fp8.formats import E4M3, largest
 from fp8.ops import ops_for
 from fp8.product import Product
+from fp8.routing import Routing
 from fp8_loaders.load import load_weights
 from fp8_loaders.plan import LoadPlan
 from fp8_loaders.progress import Track
 from fp8_server.engine.runner import running_on
 from fp8_server.model.config import DecoderConfig
-from fp8_server.model.projection import build_projection
+from fp8_server.model.projection import Execution, build_projection
 from fp8_server.quality.layerwise import LayerwiseRun, layer_plan
 
 # Keeps the ratio of a layer without noise, or without signal, finite.
@@ -68,6 +70,10 @@ def diagnose(
     return Diagnosis(layers, scales)
 
 
+def _for_all_experts(name: str) -> str:
+    return re.sub(r"\.experts\.\d+\.", ".experts.*.", name)
+
+
 @dataclass(slots=True)
 class _Clipping:
     values: int = 0
@@ -90,8 +96,9 @@ class _Twin:
     def __init__(self, plan: LoadPlan, serving: Serving) -> None:
         self._plan, self._serving = plan, serving
         self._weights = load_weights(plan, serving.device, serving.dtype)
+        how = Execution(serving.dtype, serving.backend, serving.weight_only)
         self._projections = {
-            product: build_projection([weights], serving.dtype, serving.backend, serving.weight_only)
+            product: build_projection([weights], how, group.rpartition(".")[2])
             for group, products in plan.linears.items()
             for product, weights in zip(products, self._weights.linears[group], strict=True)
             if product.scheme
@@ -99,19 +106,26 @@ class _Twin:
         self.energies: dict[str, Tensor] = {}  # Of the reference's output, and of the difference from it.
         self.clippings: dict[str, _Clipping] = {}
 
-    def see_product(self, group: str, x: Tensor, result: Product) -> None:
+    def see_product(self, group: str, x: Tensor, result: Product, routing: Routing | None) -> None:
         ops, products = ops_for(x.device), self._plan.linears[group]
-        wanted = ops.finish(result, torch.float32).split([product.shape[0] for product in products], dim=1)
-        for product, exact in zip(products, wanted, strict=True):
+        wanted = ops.finish(result, torch.float32).split([p.shape[0] // (p.experts or 1) for p in products], dim=1)
+        for product, weights, exact in zip(products, self._weights.linears[group], wanted, strict=True):
             if (projection := self._projections.get(product)) is None:
                 continue
             rounding = projection.rounding
-            rounded = ops.finish(projection.multiply(ops.quantize(x, rounding)), torch.float32)
+            rounded = ops.finish(projection.multiply(ops.quantize(x, rounding), routing), torch.float32)
             by_column = torch.stack((exact.square().sum(0), (rounded - exact).square().sum(0))).double()
-            widths = [part.weight.shape[0] for part in product.parts]
-            for part, energy in zip(product.parts, by_column.split(widths, dim=1), strict=True):
-                self.energies[part.module] = energy.sum(1) + self.energies.get(part.module, 0)
-                if part.input_scale_name and rounding and rounding.scale is not None:
+            parts = [part for part in product.parts if not part.expert]  # The first expert stands for all.
+            for part, energy in zip(parts, by_column.split([p.weight.shape[0] for p in parts], dim=1), strict=True):
+                module = _for_all_experts(part.module)
+                self.energies[module] = energy.sum(1) + self.energies.get(module, 0)
+                if part.input_scale_name is None or weights.input_scale is None:
+                    continue
+                if routing is not None and not self._serving.weight_only:
+                    limits = weights.input_scale[routing.experts.view(-1, 1)] * largest(product.code_dtype)
+                    pairs = x.repeat(len(limits) // len(x), 1)
+                    self._clipping(_for_all_experts(part.input_scale_name)).add(pairs, limits)
+                elif rounding and rounding.scale is not None:
                     self._clipping(part.input_scale_name).add(x, rounding.scale * rounding.limit)
 
     def see_cache(self, attention: str, keys: Tensor, values: Tensor) -> None:

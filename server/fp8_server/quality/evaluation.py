@@ -28,7 +28,17 @@ from fp8_server.quality.divergence import Divergence
 from fp8_server.quality.windows import TextSample, read_windows
 
 REPORT_VERSION = 1
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "fused_on_disk")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "layers",
+    "heads",
+    "kv_heads",
+    "head_size",
+    "fused_on_disk",
+    "experts",
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,19 +14,20 @@ from fp8.ops import ops_for
 from fp8.product import Product
 from fp8.reference import read_context
 from fp8.rounding import Activations, Rounding
+from fp8.routing import Routing
 from fp8_loaders.load import load_weights
 from fp8_loaders.plan import LoadPlan
 from fp8_loaders.reader import read_tensor
 from fp8_server.model.config import DecoderConfig
 from fp8_server.model.decoder import build_layer
-from fp8_server.model.projection import Projection
+from fp8_server.model.projection import Execution, Projection
 from fp8_server.model.rope import rotary_table
 
 
 class Observer(Protocol):
     """Called once for each window. Names are those of the model's layout."""
 
-    def see_product(self, group: str, x: Tensor, result: Product) -> None: ...
+    def see_product(self, group: str, x: Tensor, result: Product, routing: Routing | None) -> None: ...
 
     def see_cache(self, attention: str, keys: Tensor, values: Tensor) -> None:
         """[kv_heads, tokens, size], as a cache is given them: keys are normalized and rotated."""
@@ -63,7 +64,7 @@ class LayerwiseRun:
     def advance(self, index: int, observer: Observer) -> None:
         ops, cache, prefix = ops_for(self._device), self._cache, f"model.layers.{index}."
         weights = load_weights(layer_plan(self._plan, index), self._device, self._dtype)
-        layer = build_layer(self._config, weights, index, self._dtype, "auto", weight_only=False)
+        layer = build_layer(self._config, weights, index, Execution(self._dtype))
         fields = [group.removeprefix(prefix) for group in weights.linears]
         taps: dict[str, Any] = {field: _Tap(prefix + field, getattr(layer, field), observer) for field in fields}
         layer = replace(layer, **taps)
@@ -85,8 +86,8 @@ class _Tap:
     observer: Observer
     rounding: Rounding | None = None
 
-    def multiply(self, x: Activations) -> Product:
+    def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         assert isinstance(x, Tensor)
-        result = self.inner.multiply(ops_for(x.device).quantize(x, self.inner.rounding))
-        self.observer.see_product(self.group, x, result)
+        result = self.inner.multiply(ops_for(x.device).quantize(x, self.inner.rounding), routing)
+        self.observer.see_product(self.group, x, result, routing)
         return result

@@ -54,7 +54,7 @@ def test_a_tgi_manifest_works_with_flags_winning_over_variables(launch_scripted,
     assert (reply.status, reply.headers["x-compute-type"]) == (200, "my-card")
     messages = [json.loads(line)["fields"]["message"] for line in server.log.splitlines()]
     noted = {message.split()[0] for message in messages if "has no effect" in message}
-    assert noted == {"--cuda-graphs", "--env", "--num-shard", "--sharded"}
+    assert noted == {"--cuda-graphs", "--env"}
 
 
 def test_the_http_process_loads_neither_torch_nor_transformers(scripted_server):
@@ -108,6 +108,20 @@ def test_a_port_that_is_taken_during_loading_is_reported_too(launch_scripted, tm
     assert "Traceback" not in server.log
 
 
+@pytest.mark.parametrize(
+    ("variables", "complaint"),
+    [
+        ({"SHARDED": "false", "NUM_SHARD": "2"}, "--sharded is false"),
+        ({"SHARDED": "true", "NUM_SHARD": "1"}, "--sharded is true"),
+        ({"SHARDED": "yes"}, "must be true or false"),
+    ],
+)
+def test_contradictory_sharding_is_refused(launch_scripted, variables, complaint):
+    server = launch_scripted(env=variables)
+    assert server.exit_status() == 1
+    assert complaint in server.log
+
+
 def test_an_empty_key_variable_does_not_open_the_server(launch_scripted):
     server = launch_scripted(env={"API_KEY": ""})
     assert server.exit_status() == 1
@@ -129,8 +143,6 @@ def test_help_leaves_out_the_flags_that_exist_only_for_compatibility():
 @pytest.mark.parametrize(
     ("arguments", "variables", "complaint"),
     [
-        (["--num-shard", "2"], {}, "--num-shard 2 is not supported"),
-        ([], {"SHARDED": "true"}, "--sharded true is not supported"),
         ([], {"LORA_ADAPTERS": "a,b"}, "--lora-adapters is not supported"),
         (["--rope-scaling=dynamic"], {}, "config.json"),
         (["--ngrok"], {}, "--ngrok is not supported"),

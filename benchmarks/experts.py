@@ -1,0 +1,55 @@
+"""One layer of Qwen3-30B-A3B's experts, from the router to the weighted sums, against the memory limit.
+
+Weights are random, with block scales, and so is the routing. The limit is the time to read the chosen experts once.
+"""
+
+import torch
+from gpu_timing import limits_parser, microseconds, print_header, print_row, require_gpu
+
+from fp8 import fp8_quantize, kernels
+from fp8.routing import Routing
+from fp8_loaders.weights import LinearWeights
+from fp8_server.model.projection import Execution, Projection, build_projection
+
+EXPERTS, CHOICES, HIDDEN, INNER = 128, 8, 2048, 768
+HOW = Execution(torch.bfloat16)
+
+
+def random_stack(outputs: int, inputs: int, role: str, device: torch.device) -> Projection:
+    values = torch.randn(EXPERTS * outputs, inputs, dtype=HOW.dtype, device=device) * 0.02
+    weights = LinearWeights(fp8_quantize(values, granularity=(128, 128)), activations=(1, 128), experts=EXPERTS)
+    return build_projection([weights], HOW, role)
+
+
+class Layer:
+    def __init__(self, device: torch.device) -> None:
+        scores = torch.randn(EXPERTS, HIDDEN, dtype=HOW.dtype, device=device) * 0.02
+        self.router = build_projection([LinearWeights(scores)], HOW, "router")
+        self.gate_up = random_stack(2 * INNER, HIDDEN, "gate_up", device)
+        self.down = random_stack(HIDDEN, INNER, "down", device)
+
+    def run(self, x: torch.Tensor) -> Routing:
+        routing = kernels.route(self.router.multiply(x), CHOICES, renormalize=True)
+        gate_up = self.gate_up.multiply(kernels.quantize(x, self.gate_up.rounding), routing)
+        kernels.finish(self.down.multiply(kernels.swiglu(gate_up, x.dtype, self.down.rounding), routing), x.dtype)
+        return routing
+
+
+def main() -> None:
+    parser = limits_parser(__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 32, 256, 8192])
+    args = parser.parse_args()
+    device = require_gpu()
+    layer = Layer(device)
+    print_header(["Tokens", "Experts used", "Microseconds", "Memory limit", "Share of the limit, %"])
+    for tokens in args.tokens:
+        # Several inputs in turn, so that one token's few experts do not stay in the L2 cache.
+        inputs = torch.randn(8, tokens, HIDDEN, dtype=HOW.dtype, device=device)
+        used = sum(len(layer.run(x).experts.unique()) for x in inputs) / len(inputs)
+        spent = microseconds(lambda inputs=inputs: [layer.run(x) for x in inputs], 4) / len(inputs)
+        limit = used * 3 * HIDDEN * INNER / args.bandwidth / 1e6
+        print_row([tokens, used, spent, limit, 100 * limit / spent])
+
+
+if __name__ == "__main__":
+    main()
