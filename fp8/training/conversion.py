@@ -1,0 +1,64 @@
+"""Into FP8 training, and out of it."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from torch import nn
+
+from fp8.scaled_tensor import ScaledTensor
+from fp8.training.emulation.products import ALIGNMENT
+from fp8.training.linear import TrainingLinear
+from fp8.training.ops import require_trainable_dtype
+from fp8.training.recipes import recipe_named
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def convert(model: Model, recipe: str = "rowwise", *, skip: Sequence[str] = ()) -> Model:
+    """Swap the `nn.Linear` layers of `model`, in place, for ones that multiply in FP8. They keep their parameters.
+
+    `recipe` is rowwise, tensorwise or delayed. `lm_head` stays as it is, as it does in serving, and so do the layers
+    that match `skip`: whole names or their last parts, in which * stands for anything.
+    """
+    chosen = recipe_named(recipe)
+    # Subclasses may compute something else, and some owners read their weight without calling them.
+    linears = {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if name and type(module) is nn.Linear
+    }
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in linears):
+            raise ValueError(f"skip has {pattern!r}, which matches no linear layer. Use names from named_modules().")
+    wanted = {
+        name: linear
+        for name, linear in linears.items()
+        if not any(_matches(name, pattern) for pattern in (*patterns, "lm_head"))
+    }
+    if not wanted:
+        raise ValueError(
+            "The model has no nn.Linear left to convert. Convert a model once, and wrap a lone layer in nn.Sequential."
+        )
+    for name, linear in wanted.items():
+        require_trainable_dtype(linear.weight, f"{name}.weight")
+        if linear.in_features % ALIGNMENT or linear.out_features % ALIGNMENT:
+            raise ValueError(
+                f"{name} is {linear.out_features} x {linear.in_features}, but FP8 products need multiples of "
+                f"{ALIGNMENT}. Pass skip=[{name!r}]."
+            )
+    layers = {linear: TrainingLinear(linear, chosen) for linear in wanted.values()}
+    for name, linear in wanted.items():
+        model.set_submodule(name, layers[linear])
+    return model
+
+
+def served_weights(model: nn.Module) -> dict[str, ScaledTensor]:
+    """By module name, the codes and scales that each converted layer multiplies by in evaluation mode."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: module.served_weight() for name, module in modules if isinstance(module, TrainingLinear)}
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
