@@ -35,13 +35,15 @@ class Tiling(NamedTuple):
 
 def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
     """Settings for a tile of `tile_rows`; 128 stands for all larger batches. Measured with benchmarks/gemm.py."""
-    if tile_rows == 128:
+    if spec.experts:  # Measured with benchmarks/experts.py.
+        outputs, depth, splits, warps, stages = 128 if tile_rows == 64 else 64, 128, 1, 4, 3
+    elif tile_rows == 128:
         outputs, depth, splits, warps, stages = 128, 128, 1, 8, 3
     else:
         outputs, depth, warps, stages = 64, 128, 4, 3 if tile_rows == 64 else 4
         # Reading at full speed takes about two programs on every processor.
         spare = 2 * hardware.processors // -(-spec.out_features // outputs)
-        splits = 1 if spec.experts else min(power_of_two_above(spare + 1) // 2, 4, spec.in_features // 512) or 1
+        splits = min(power_of_two_above(spare + 1) // 2, 4, spec.in_features // 512) or 1
     input_bytes = 1 if spec.activations else spec.dtype.itemsize
     widened_bytes = 0 if spec.activations and spec.weight_dtype in hardware.native_formats else 2 * max(input_bytes, 2)
     unrolled = 1 if tile_rows == 128 or spec.experts else 2
@@ -87,7 +89,7 @@ class Matmul:
         _matmul_kernel[grid](data.contiguous(), scale, *self._weight, out, *sizes, groups, **settings)
 
     def _settings_for(self, rows: int) -> dict[str, Any]:
-        tile_rows = min(max(power_of_two_above(rows), 16), 128)
+        tile_rows = min(max(power_of_two_above(rows), 16), 64 if self._spec.experts else 128)
         if tile_rows not in self._settings:
             self._settings[tile_rows] = self._work_out(tile_rows, self._weight[0].device)
         return self._settings[tile_rows]
