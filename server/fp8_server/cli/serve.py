@@ -7,9 +7,11 @@ import signal
 import socket
 import sys
 import tempfile
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial, wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,7 +30,20 @@ _MAX_DEFAULT_BATCH_SIZE = 512
 _SEND_BUFFER_BYTES = 256 * 1024  # The kernel's own limit would hide a stalled reader for megabytes of tokens.
 
 
-def serve(
+@dataclass(frozen=True, slots=True)
+class SetUp:
+    """What the flags and their variables ask for, once checked."""
+
+    options: EngineOptions
+    settings: Settings
+    local_ranks: int
+    hostname: str | None
+    port: int
+    set_up_logging: Callable[[], None]
+    notes: list[str]  # For the log.
+
+
+def _read_flags(
     context: typer.Context,
     model_id: flags.ModelId,
     revision: flags.Revision = None,
@@ -97,13 +112,8 @@ def serve(
         int, count("Serving", "GRACEFUL_TERMINATION_TIMEOUT", "Seconds for requests to finish after SIGTERM.", 0)
     ] = 90,
     version: flags.Version = False,
-) -> None:
-    """Serve a model over HTTP, with TGI's API and OpenAI's. TGI's other flags are accepted too."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading there is nothing to drain.
-    set_up_logging = partial(logs.set_up_logging, logs.level_from_environment(), json_output)
-    set_up_logging()
-    for note in tgi_flags.review(context.args, (flag for param in context.command.params for flag in param.opts)):
-        logger.info(note)
+) -> SetUp:
+    notes = tgi_flags.review(context.args, (flag for param in context.command.params for flag in param.opts))
     if max_input_tokens and max_input_length:
         raise ValueError("--max-input-tokens and --max-input-length are one limit. Set only --max-input-tokens.")
     max_input_tokens = max_input_tokens or max_input_length
@@ -152,18 +162,56 @@ def serve(
         docker_label=os.environ.get("DOCKER_LABEL"),
         termination_seconds=graceful_termination_timeout,
     )
+    return SetUp(options, settings, local_ranks, hostname, port, _logging_set_up(json_output), notes)
+
+
+@wraps(_read_flags, assigned=["__annotations__"])  # typer finds the flags in the wrapped signature.
+def serve(context: typer.Context, **values: Any) -> None:
+    """Serve a model over HTTP, with TGI's API and OpenAI's. TGI's other flags are accepted too."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading there is nothing to drain.
+    _logging_set_up(values["json_output"])()  # First, so that a bad flag is reported in the format asked for.
+    set_up = _read_flags(context, **values)
+    for note in set_up.notes:
+        logger.info(note)
+    options = set_up.options
     ensure_writable_kernel_cache()
-    if rendezvous and rendezvous.rank:
+    if options.rendezvous and options.rendezvous.rank:
         launch.run_follower(options)
-    address = listening_address(hostname, as_launcher=context.info_name == LAUNCHER)
+    address = listening_address(set_up.hostname, as_launcher=context.info_name == LAUNCHER)
     with (
-        _bind(address, port) as listener,
-        launch.engine_processes(options, local_ranks, set_up_logging) as engine,
+        _bind(address, set_up.port) as listener,
+        launch.engine_processes(options, set_up.local_ranks, set_up.set_up_logging) as engine,
     ):
         from fp8_server.api import server  # Only now, so that FastAPI is imported while the engine imports torch.
 
-        status = server.serve(engine, listener, settings)
+        status = server.serve(engine, listener, set_up.settings)
     raise typer.Exit(status)
+
+
+def set_up_from(values: Mapping[str, Any]) -> SetUp:
+    """Read flags that come from a config file, as `{"model-id": ...}`, the way the command line's are read."""
+    app = typer.Typer(add_completion=False)
+    app.command(context_settings=TAKES_TGI_FLAGS)(_read_flags)
+    command = typer.main.get_command(app)
+    switches = {flag for param in command.params if getattr(param, "is_flag", False) for flag in param.opts}
+    arguments = []
+    for name, value in values.items():
+        if value is None:
+            continue
+        if (flag := f"--{name}") not in switches:
+            arguments += [f"{flag}={each}" for each in (value if isinstance(value, list) else [value])]
+        elif str(value).lower() == "true":
+            arguments.append(flag)
+        elif str(value).lower() != "false":
+            raise ValueError(f"{flag} is a switch, so it takes true or false, not {value!r}.")
+    try:
+        return command.main(arguments, "fp8-server serve", standalone_mode=False)
+    except typer.BadParameter as error:
+        raise ValueError(error.format_message()) from None
+
+
+def _logging_set_up(as_json: bool) -> Callable[[], None]:
+    return partial(logs.set_up_logging, logs.level_from_environment(), as_json)
 
 
 def _count_local_ranks(num_shard: int | None, sharded: str | None, rendezvous: Rendezvous | None) -> int:
