@@ -93,11 +93,11 @@ class Dispatcher:
         self._admitted: set[Generation] = set()
         self._live: dict[int, tuple[Generation, Choice]] = {}
         self._queued: dict[int, int] = {}  # Prompt lengths of the jobs that have not started.
-        self._closed_because: str | None = None
+        self.closed_because: str | None = None
 
     def check_health(self) -> None:
-        if self._closed_because:
-            raise unhealthy(self._closed_because)
+        if self.closed_because:
+            raise unhealthy(self.closed_because)
 
     def check_room(self, sequences: int) -> None:
         self.check_health()
@@ -143,7 +143,7 @@ class Dispatcher:
 
     def close(self, reason: str) -> None:
         """End every open request with an error, and refuse new ones."""
-        self._closed_because = reason
+        self.closed_because = reason
         for generation in self._admitted:
             self.fail(generation, incomplete(reason))
 

@@ -93,6 +93,9 @@ class Exchange(Response):
         except ApiError as error:
             self._record_failure(error)
             raise
+        except asyncio.CancelledError:  # How Ray Serve says that the client left.
+            self._record_failure(client_left())
+            raise
         except Exception:
             self._record_failure(internal_error())
             raise

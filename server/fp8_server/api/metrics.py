@@ -1,9 +1,9 @@
 """Prometheus metrics under TGI's names, so that its dashboards and autoscalers go on working."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Gauge, Histogram, Metric, generate_latest
 
 from fp8_server.engine.messages import StepReport
 
@@ -21,7 +21,10 @@ _FAILURE_LABELS = {
 
 
 class Metrics:
-    def __init__(self, max_input_tokens: int, max_total_tokens: int, max_batch_total_tokens: int) -> None:
+    def __init__(
+        self, max_input_tokens: int, max_total_tokens: int, max_batch_total_tokens: int, replica: str | None = None
+    ) -> None:
+        self._common_labels = {"replica": replica} if replica else {}
         self._registry = CollectorRegistry()
         self._counter_names: list[str] = []
         counter, gauge, histogram = self._counter, self._gauge, self._histogram
@@ -72,8 +75,13 @@ class Metrics:
             for histogram in self._step_seconds:
                 histogram.labels(report.method).observe(report.seconds)
 
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            family.samples = [each._replace(labels=each.labels | self._common_labels) for each in family.samples]
+            yield family
+
     def render(self) -> str:
-        text = re.sub(r"^(# \w+ )?\w+_created[ {].*\n", "", generate_latest(self._registry).decode(), flags=re.M)
+        text = re.sub(r"^(# \w+ )?\w+_created[ {].*\n", "", generate_latest(self).decode(), flags=re.M)
         for name in self._counter_names:
             text = text.replace(f"# TYPE {name} gauge", f"# TYPE {name} counter")
         return text

@@ -46,7 +46,9 @@ class Service:
         self.vocabulary = vocabulary
         vocabulary.mark_special(info.eos_token_ids)
         self.templates = ChatTemplates(info.folder)
-        self.metrics = Metrics(self.max_input_tokens, info.max_total_tokens, info.max_batch_total_tokens)
+        self.metrics = Metrics(
+            self.max_input_tokens, info.max_total_tokens, info.max_batch_total_tokens, settings.replica
+        )
         self.dispatcher = Dispatcher(engine, vocabulary, self.metrics, settings)
         self.version = installed_version()
         self.compute_type = re.sub(r"[^!-~]+", "-", settings.compute_type or f"1-{info.device_name.lower()}")

@@ -21,6 +21,7 @@ class Settings:
     cors_origins: tuple[str, ...] = ("*",)
     compute_type: str | None = None
     docker_label: str | None = None
+    replica: str | None = None  # Labels the metrics, where several servers share an address.
     termination_seconds: float = 90
     max_queued_tokens: int = 4_000_000  # Prompt tokens that wait for their first step.
     stall_seconds: float = 30  # How long a client may take to send its body, or leave our reply unread.
