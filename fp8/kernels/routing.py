@@ -74,14 +74,14 @@ def _route_kernel(
     scores = tl.where(ids < logits.COLS, load_row(logits, ids, ids < logits.COLS), float("-inf"))
     shares = tl.exp(scores - tl.max(scores))
     total = tl.sum(shares)
-    # A token whose scores are not finite still gets distinct, real experts. Its weights carry the NaN.
-    left = tl.where(ids < logits.COLS, tl.where(shares >= 0, shares, 0.0), -1.0)
+    # Compared as integers, among which NaN has a place too: every token must get distinct, real experts.
+    left = tl.where(ids < logits.COLS, shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     chosen, chosen_shares = tl.zeros_like(choices), tl.zeros(choices.shape, tl.float32)
     for choice in tl.static_range(CHOICES):
         best, expert = tl.max(left, 0, return_indices=True)
         chosen = tl.where(choices == choice, expert, chosen)
-        chosen_shares = tl.where(choices == choice, best / total, chosen_shares)
-        left = tl.where(ids == expert, -1.0, left)
+        chosen_shares = tl.where(choices == choice, best.to(tl.float32, bitcast=True) / total, chosen_shares)
+        left = tl.where(ids == expert, -1, left)
     if RENORMALIZE:
         chosen_shares /= tl.sum(chosen_shares)
     pairs, real = choices * tokens + token, choices < CHOICES
