@@ -22,7 +22,8 @@ from fp8_loaders.inventory import FLOATS, FP8_CODES
 
 # One thread copies out of the page cache at a fraction of what the bus to a GPU carries.
 THREADS = 12
-PIECE_BYTES = 16 << 20
+# Pinning larger buffers delays the first read, and smaller pieces keep the threads waiting for Python.
+PIECE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, slots=True, eq=False)
