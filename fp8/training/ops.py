@@ -46,6 +46,8 @@ class Ops(Protocol):
 def ops_for(device: torch.device) -> Ops:
     if device.type != "cuda":
         return emulation
+    if device.index != torch.cuda.current_device():
+        raise ValueError(f"Kernels run on the current GPU, which is not {device}. Call torch.cuda.set_device first.")
     from fp8.training import kernels  # A CPU build of torch brings no Triton.
 
     return kernels

@@ -47,7 +47,8 @@ def _packed(mask: Tensor) -> _Packed:
         starts[:, 1:] = (real[:, 1:] != real[:, :-1]) | (real[:, 1:] & ~visible.diagonal(-1, 1, 2))
         sequences = starts.flatten().cumsum(0).view(real.shape)
         honoured = (sequences[:, :, None] == sequences[:, None, :]).tril()
-        if not ((honoured != visible) & real[:, :, None]).any():
+        # Padding is what no token sees. What it sees itself does not matter.
+        if not ((honoured != visible) & real[:, :, None] | visible & ~real[:, None, :]).any():
             return _Packed(sequences.flatten().bincount()[1:].tolist())
     raise ValueError(
         "FP8 attention honours boolean causal masks with padding at either end or with packed sequences, but this "

@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8.formats import largest
+from fp8.hardware import hardware_of
 from fp8.kernels.codes import format_name
 from fp8.training.kernels.flash_forward import key_range
 from fp8.training.kernels.heads import (
@@ -75,6 +76,7 @@ def attend_backward(
         BACKWARD_QUERIES,
         tile,
         math.log2(largest(problem.dtype)),
+        hardware_of(out.device).capability > 0,
         num_warps=warps,
         num_stages=stages,
     )
@@ -97,6 +99,12 @@ def attend_backward(
         num_stages=stages,
     )
     return grad_q, grad_k, grad_v
+
+
+@triton.jit
+def _computed_here(x: tl.tensor) -> tl.tensor:
+    """Stops NVIDIA's compiler from putting off a sum until after the next product, which would spill its terms."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -193,6 +201,7 @@ def _key_gradients_kernel(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     LOG_LIMIT: tl.constexpr,
+    PIN: tl.constexpr,
 ) -> None:
     """Everything is transposed here: a row is a key. Rows of padding hold nonsense, and are not stored."""
     key_heads = heads // group
@@ -225,6 +234,8 @@ def _key_gradients_kernel(
                 slope_codes, slope_scale = _round_rows(slopes, LIMIT, FORMAT, key.dtype)
                 slope_scale *= weight_scale * query_scale
                 value_sums += product(weight_codes, grads_t.load([head * SIZE, column]), FORMAT) * weight_scale[:, None]
+                if PIN:
+                    value_sums = _computed_here(value_sums)
                 key_sums += product(slope_codes, queries_t.load([head * SIZE, column]), FORMAT) * slope_scale[:, None]
 
     key_sums *= tl.load(value_scales + sequence * key_heads + key_head) * softmax_scale
