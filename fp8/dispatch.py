@@ -65,9 +65,8 @@ def choose_backend(spec: ProductSpec, device: torch.device, requested: str = "au
         many_rows = _first_working(("scaled-mm", "fbgemm", "triton", "reference"), spec, device, reasons)
         reasons.append(f"the fastest that passed a trial product on {hardware.arch}")
     if many_rows == "reference" and device.type == "cpu":
-        reasons.append(
-            f"codes are widened once at load, which takes {cpu_weight_dtype(spec).itemsize} more bytes a weight"
-        )
+        extra = cpu_weight_dtype(spec.weight_granularity).itemsize
+        reasons.append(f"codes are widened once at load, which takes {extra} more bytes a weight")
     choice = Choice(spec, few_rows, many_rows, tuple(dict.fromkeys(reasons)))
     logger.debug("%d x %d layers run on %s", spec.out_features, spec.in_features, choice.describe())
     return choice

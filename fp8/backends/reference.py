@@ -9,14 +9,14 @@ from fp8.formats import widen
 from fp8.hardware import Hardware
 from fp8.product import Product
 from fp8.rounding import Activations
-from fp8.scaled_tensor import ScaledTensor
+from fp8.scaled_tensor import Granularity, ScaledTensor
 
 
-def cpu_weight_dtype(spec: ProductSpec) -> torch.dtype:
+def cpu_weight_dtype(granularity: Granularity) -> torch.dtype:
     """A CPU is slow at converting codes, so it widens them once, exactly, to this."""
     # torch's x86 builds multiply float32 inputs by float16 weights, with float32 sums, as fast as memory is read.
     packs = torch.backends.quantized.engine in ("x86", "fbgemm")
-    return torch.float16 if packs and not isinstance(spec.weight_granularity, tuple) else torch.float32
+    return torch.float16 if packs and not isinstance(granularity, tuple) else torch.float32
 
 
 class ReferenceBackend(Backend):
@@ -24,7 +24,7 @@ class ReferenceBackend(Backend):
         super().__init__(spec, weight, bias)
         self._packed_codes: object | None = None
         self._values: Tensor | None = None
-        if weight.data.is_cpu and cpu_weight_dtype(spec) == torch.float16:
+        if weight.data.is_cpu and cpu_weight_dtype(spec.weight_granularity) == torch.float16:
             self._packed_codes = torch.ops.quantized.linear_prepack_fp16(widen(weight.data, torch.float32), None)
             self._output_scale = weight.scale.T
         elif weight.data.is_cpu:

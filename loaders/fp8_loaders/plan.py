@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fp8.backends.reference import cpu_weight_dtype
 from fp8_loaders.checkpoint import Checkpoint
 from fp8_loaders.dialects import compressed_tensors, read_dialect
 from fp8_loaders.dialects.description import Dialect, Scheme
@@ -49,8 +50,8 @@ class LoadPlan:
 
     def least_memory(self, device: torch.device, dtype: torch.dtype) -> int:
         """What running the weights takes at least: a CPU keeps a widened copy of the codes beside them."""
-        codes = sum(product.shape.numel() for product in self.products() if product.scheme)
-        return self.nbytes(dtype) + (codes * dtype.itemsize if device.type == "cpu" else 0)
+        widened = (p.shape.numel() * cpu_weight_dtype(p.granularity).itemsize for p in self.products() if p.scheme)
+        return self.nbytes(dtype) + (sum(widened) if device.type == "cpu" else 0)
 
 
 def read_contents(checkpoint: Checkpoint) -> tuple[Headers, Dialect]:

@@ -56,7 +56,7 @@ def test_yarn_added_to_a_config_lengthens_its_context():
     ("change", "named"),
     [
         ({"model_type": "gemma2"}, "gemma2"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "gelu"),
