@@ -57,6 +57,7 @@ class World:
         self.ranks_per_device = place.local_size if shares_gpu else 1
         self.can_be_recorded = device.type == "cuda" and self.ranks_per_device == 1
         self.ranks = Ranks(dist.new_group(timeout=PATIENCE, backend="nccl" if self.can_be_recorded else "gloo"))
+        self.ranks.add_up(torch.zeros(1, device=device))  # NCCL takes its memory now, before the cache is sized.
         if device.type == "cpu":
             torch.set_num_threads(max(torch.get_num_threads() // place.local_size, 1))
 
