@@ -64,9 +64,9 @@ def test_packed_sequences_see_only_themselves(assert_near_float64, pairs, causal
 @pytest.mark.parametrize(
     ("queries", "keys", "size", "batch", "options"),
     [
-        (200, 200, 128, 1, {"causal": True}),
-        (70, 257, 64, 2, {"causal": False}),
-        (330, 330, 32, 1, {"causal": True, "lengths": [1, 200, 129], "key_lengths": [140, 61, 129]}),
+        (257, 257, 128, 1, {"causal": True}),
+        (70, 129, 64, 2, {"causal": False}),
+        (135, 190, 32, 1, {"causal": True, "lengths": [5, 130], "key_lengths": [129, 61]}),
         pytest.param(1024, 1023, 128, 2, {"causal": True}, marks=ON_GPU),
     ],
 )
@@ -96,7 +96,7 @@ def test_the_kernels_are_right_in_e4m3fnuz(assert_near_float64, use_kernels, pre
 
 @pytest.mark.parametrize("kernels", [False, True])
 def test_all_zero_heads_give_finite_and_right_results(assert_near_float64, use_kernels, kernels):
-    tensors = operands(60, 60, 32, heads=6, key_heads=6)
+    tensors = operands(60, 60, 32, heads=5, key_heads=5)
     for head, x in enumerate(tensors):
         x[:, [head, 4]] = 0
     if kernels:

@@ -53,6 +53,21 @@ def test_output_and_gradients_are_near_float64(device, sqnr, recipe, fp8_weights
             assert sqnr(found, exact) >= (22 if recipe == "rowwise" else 20)
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_layer_on_the_kernels_matches_one_on_the_emulation(device, sqnr, use_kernels, recipe):
+    def second_pass(place):
+        model = convert(stack(48, 32, device=place), recipe)
+        for seed in (0, 2):
+            results = one_pass(model, randn(21, 48, seed=seed).to(place), randn(21, 32, seed=seed + 1).to(place))
+        return results
+
+    wanted = second_pass("cpu")
+    use_kernels()
+
+    # The codes are the same, and tensor cores keep about 13 bits of a short sum.
+    assert all(sqnr(*pair) >= 60 for pair in zip(second_pass(device), wanted, strict=True))
+
+
 def test_rowwise_keeps_small_tokens_and_features_beside_large_ones(device, sqnr):
     model, spread = stack(128, 128, device=device), torch.logspace(-7, 0, 128, device=device)
     model[0].bias = None
