@@ -52,21 +52,38 @@ def test_an_impossible_split_is_refused_and_leaves_no_process():
     assert_all_end(ranks)
 
 
-def test_two_nodes_under_torchrun_serve_and_drain(wanted):
+@pytest.fixture
+def node():
+    """Starts one of two machines under torchrun, both on this one."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}")
+    started = []
 
-    def node(rank):
-        torchrun = (sys.executable, "-m", "torch.distributed.run", *meeting, f"--node-rank={rank}")
-        return Server(*FLAGS, command=(*torchrun, "-m", "fp8_server", "serve"), env={"GLOO_SOCKET_IFNAME": "lo"})
+    def start(rank, *flags):
+        command = (sys.executable, "-m", "torch.distributed.run", *meeting, f"--node-rank={rank}", "-m", "fp8_server")
+        started.append(Server(*FLAGS, *flags, command=(*command, "serve"), env={"GLOO_SOCKET_IFNAME": "lo"}))
+        return started[-1]
 
-    second = node(1)
-    try:
-        with node(0) as first:
-            assert first.ok("/generate", BODY)["generated_text"] == wanted
+    yield start
+    for server in started:
+        if server.process.poll() is None:
+            for process in psutil.Process(server.process.pid).children(recursive=True):
+                process.kill()  # torchrun gives them a session of their own.
+        server.stop()
 
-            first.engine.send_signal(signal.SIGTERM)  # torchrun's child is the HTTP process.
 
-            assert (first.exit_status(), second.exit_status()) == (0, 0)
-    finally:
-        second.stop()
+def test_two_nodes_under_torchrun_serve_and_drain(node, wanted):
+    second, first = node(1), node(0).wait_until_ready()
+    assert first.ok("/generate", BODY)["generated_text"] == wanted
+
+    first.engine.send_signal(signal.SIGTERM)  # torchrun's child is the HTTP process.
+
+    assert (first.exit_status(), second.exit_status()) == (0, 0)
+
+
+def test_nodes_that_differ_refuse_to_start(node):
+    nodes = node(0), node(1, "--dtype", "float16", "--model-id", CHECKPOINTS / "experts/qwen3-moe-dynamic")
+
+    for each in nodes:
+        assert each.exit_status() == 1
+        assert "The ranks differ in the checkpoint or --quantize, --dtype." in each.log

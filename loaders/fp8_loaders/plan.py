@@ -1,5 +1,7 @@
 """The load plan: every stored tensor's role, from headers and scales alone. No weight is read."""
 
+import hashlib
+import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -21,7 +23,8 @@ from fp8_loaders.linear_plan import LinearPlan, plan_linear, require_floats
 from fp8_loaders.settings import Settings
 from fp8_loaders.spellings import respell
 
-_TIE_SAMPLE_BYTES = 1024
+_SAMPLE_BYTES = 1024
+_SAMPLED_WEIGHTS = 16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -42,6 +45,17 @@ class LoadPlan:
         parts = [part for product in self.products() for part in product.parts]
         stored = [*self.tensors.values(), *(part.weight for part in parts), *(part.bias for part in parts if part.bias)]
         self.checkpoint.files.fetch(sorted({tensor.file for tensor in stored}))
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart by their config, schemes and scales, and by a sample of their weights."""
+        digest = hashlib.sha256(json.dumps(self.checkpoint.config, sort_keys=True).encode())
+        parts = [part for product in self.products() for part in product.parts]
+        for part in parts:
+            digest.update(repr((part.module, part.weight.dtype, part.scheme, part.input_scale)).encode())
+            digest.update(b"" if part.weight_scale is None else part.weight_scale.numpy().tobytes())
+        for weight in (part.weight for part in parts[:: len(parts) // _SAMPLED_WEIGHTS + 1]):
+            digest.update(self.checkpoint.files.read(weight.file, weight.offset, min(_SAMPLE_BYTES, weight.nbytes))[0])
+        return digest.hexdigest()
 
     def nbytes(self, dtype: torch.dtype) -> int:
         """The memory that the loaded weights take."""
@@ -134,7 +148,7 @@ def _looks_equal(first: StoredTensor, second: StoredTensor, inventory: Inventory
     """Judged by three samples: training or quantizing a copy changes all of it."""
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    length = min(_TIE_SAMPLE_BYTES, first.nbytes)
+    length = min(_SAMPLE_BYTES, first.nbytes)
     return not length or all(
         len({inventory.files.read(tensor.file, tensor.offset + start, length)[0] for tensor in (first, second)}) == 1
         for start in (0, (first.nbytes - length) // 2, first.nbytes - length)

@@ -1,9 +1,9 @@
 """How large the KV cache can be."""
 
-import psutil
 import torch
 
 from fp8.kv_cache import PAGE_SIZE
+from fp8_loaders.memory import free_bytes
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.scheduler import StepLimits
 from fp8_server.model.decoder import Decoder
@@ -40,7 +40,7 @@ def count_pages(decoder: Decoder, options: EngineOptions, limits: StepLimits, co
 
 def _room(decoder: Decoder, options: EngineOptions, limits: StepLimits) -> int:
     if decoder.device.type != "cuda":
-        return psutil.virtual_memory().available
+        return free_bytes(decoder.device)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(decoder.device)
     allowed = int(total * options.cuda_memory_fraction) - torch.cuda.memory_reserved(decoder.device)

@@ -1,5 +1,6 @@
 """Turns a step's chunks into tensors and runs the decoder on them, without ever waiting for the device."""
 
+import functools
 from bisect import bisect_left
 from collections.abc import Iterator
 from collections.abc import Sequence as Many
@@ -29,6 +30,12 @@ def running_on(device: torch.device) -> Iterator[None]:
         yield
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's default lies on whichever GPU captured first. One is kept, as cuBLAS holds a workspace for each."""
+    return torch.cuda.Stream(device)
+
+
 class Hidden(NamedTuple):
     """Final hidden states, each in the order of the chunks. They are valid until the next step is launched."""
 
@@ -55,14 +62,16 @@ class Runner:
         room = sum(table.size + 4 for table in self._tables([], most).values())
         room += most * (max_total_tokens // PAGE_SIZE + 1)
         self._graph_inputs = torch.empty(room, dtype=torch.int32, device=self.decoder.device)
-        pool = torch.cuda.graph_pool_handle()
+        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(self.decoder.device)
         for size in reversed(self._graph_sizes):  # Largest first, so that the others fit in its memory.
             # An empty table has no address to record.
             tables = self._tables([], size) | {"pages": np.zeros(1)}
             inputs = upload(tables, self.decoder.device, self._graph_inputs)
             self._forward([], inputs)  # Compiling is not allowed during capture.
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL has a thread of its own.
+            with torch.cuda.graph(
+                graph, pool, stream, capture_error_mode="thread_local"
+            ):  # NCCL has a thread of its own.
                 self._graphs[size] = graph, self._forward([], inputs)
 
     def run(self, chunks: Many[Chunk]) -> Hidden:

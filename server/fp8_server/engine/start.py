@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import replace
+from importlib import metadata
 
 import torch
 
@@ -10,7 +11,7 @@ from fp8.batch import CONTEXT_MULTIPLE
 from fp8.kv_cache import PAGE_SIZE
 from fp8_loaders.checkpoint import open_checkpoint
 from fp8_loaders.load import load_weights
-from fp8_loaders.plan import plan_load
+from fp8_loaders.plan import LoadPlan, plan_load
 from fp8_server.engine.memory import count_pages
 from fp8_server.engine.options import EngineInfo, EngineOptions
 from fp8_server.engine.pages import PagePool
@@ -47,12 +48,13 @@ def start(options: EngineOptions) -> tuple[EngineInfo, Runner, Scheduler]:
     plan = plan_load(checkpoint, decoder_layout(config), quantize=options.quantize)
     fp8_cache = uses_fp8_cache(plan, options.kv_cache_dtype)
     if place:
+        facts = _facts_to_share(options, plan, dtype, fp8_cache)
         plan, config = shard(plan, config, place.rank, place.size)
     leads = place is None or place.rank == 0
     log = logger.info if leads else logger.debug
 
     with running_on(device):
-        world = World(place, device, shares_gpu=":" in options.device) if place else None
+        world = World(place, device, ":" in options.device, facts) if place else None
         if world:
             options = replace(options, cuda_memory_fraction=options.cuda_memory_fraction / world.ranks_per_device)
         summary = summarize(
@@ -114,6 +116,18 @@ def follow(options: EngineOptions) -> int:
         logger.exception("Rank %d failed.", runner.world.rank)
         return 1
     return 0
+
+
+def _facts_to_share(options: EngineOptions, plan: LoadPlan, dtype: torch.dtype, fp8_cache: bool) -> dict[str, object]:
+    """Under torchrun each machine has its own flags and files, and ranks that differ would add up nonsense."""
+    limits = ("weight_only", "max_total_tokens", "max_batch_total_tokens", "max_batch_size")
+    return {
+        "the version of fp8-server": metadata.version("fp8-server"),
+        "the checkpoint or --quantize": plan.fingerprint(),
+        "--dtype": dtype,
+        "--kv-cache-dtype": fp8_cache,
+        **{f"--{name.replace('_', '-')}": getattr(options, name) for name in limits},
+    }
 
 
 def _check_limits(options: EngineOptions) -> None:

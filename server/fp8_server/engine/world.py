@@ -1,9 +1,11 @@
 """The processes that share one model. The first schedules and samples, and tells the others each forward pass."""
 
+import hashlib
 import logging
 import os
 import threading
 from array import array
+from collections.abc import Mapping
 from collections.abc import Sequence as Many
 from datetime import timedelta
 from typing import NamedTuple
@@ -46,18 +48,25 @@ def device_of(name: str, place: Rendezvous) -> torch.device:
 class World:
     """Joins the other ranks. If one of them dies, this process exits: a collective on a GPU would wait for ever."""
 
-    def __init__(self, place: Rendezvous, device: torch.device, shares_gpu: bool) -> None:
+    def __init__(self, place: Rendezvous, device: torch.device, shares_gpu: bool, facts: Mapping[str, object]) -> None:
+        """`facts` are those on which all ranks must agree."""
         dist.init_process_group("gloo", place.address, PATIENCE, place.size, place.rank)
         self._orders = dist.new_group(timeout=FOREVER)
         self._leaving = threading.Event()
-        self._heart = threading.Thread(target=self._beat, args=(dist.new_group(timeout=SILENCE_LIMIT),), daemon=True)
+        self._last_pass = torch.cuda.Event() if device.type == "cuda" else None
+        beats = dist.new_group(timeout=SILENCE_LIMIT)
+        self._heart = threading.Thread(target=self._beat, args=(beats, device), daemon=True)
         self.rank = place.rank
         self._heart.start()
         # NCCL needs a GPU for each rank. gloo takes any tensors, through the host, so its steps cannot be graphs.
         self.ranks_per_device = place.local_size if shares_gpu else 1
         self.can_be_recorded = device.type == "cuda" and self.ranks_per_device == 1
+        self._require_agreement({**facts, "--device": (device.type, self.can_be_recorded)})
         self.ranks = Ranks(dist.new_group(timeout=PATIENCE, backend="nccl" if self.can_be_recorded else "gloo"))
-        self.ranks.add_up(torch.zeros(1, device=device))  # NCCL takes its memory now, before the cache is sized.
+        # NCCL takes its memory on first use, which must come before the cache is sized.
+        self.ranks.from_first(self.ranks.add_up(torch.zeros(2**22 if self.can_be_recorded else 1, device=device)))[
+            0
+        ].item()
         if device.type == "cpu":
             torch.set_num_threads(max(torch.get_num_threads() // place.local_size, 1))
 
@@ -83,6 +92,8 @@ class World:
             dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._orders)
 
     def next_pass(self) -> Pass | None:
+        if self._last_pass is not None:
+            self._last_pass.record()
         length = torch.tensor([0])
         dist.broadcast(length, 0, self._orders)
         if not length:
@@ -98,14 +109,29 @@ class World:
             spans.append(Span(start, tokens, numbers[at + 3 : (at := at + 3 + pages)]))
         return Pass(spans, decode_rows, wanted)
 
-    def _beat(self, group: dist.ProcessGroup) -> None:
+    def _require_agreement(self, facts: Mapping[str, object]) -> None:
+        digests = [int.from_bytes(hashlib.sha256(repr(fact).encode()).digest()[:7]) for fact in facts.values()]
+        extremes = torch.tensor([digests, [-digest for digest in digests]])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._orders)
+        if differing := [name for name, spread in zip(facts, extremes.sum(0), strict=True) if spread]:
+            self._leaving.set()
+            self._heart.join()
+            raise ValueError(
+                f"The ranks differ in {', '.join(differing)}. Give every machine the same checkpoint, flags and "
+                "environment."
+            )
+
+    def _beat(self, group: dist.ProcessGroup, device: torch.device) -> None:
         # The wish to leave travels with the beat, so that all stop listening before any has gone.
         leaving = torch.tensor([0])
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # Or this thread would make a context on the first GPU.
         try:
             while not leaving:
                 leaving += self._leaving.wait(HEARTBEAT_SECONDS)
                 dist.all_reduce(leaving, group=group)
+                if self._last_pass is not None:
+                    self._last_pass.query()  # Raises after a fault on the GPU, which a follower never waits for.
         except RuntimeError as error:
-            logger.error("Rank %d lost contact with another rank, and stops.", self.rank)
-            logger.debug("The heartbeat failed: %s", error)
+            logger.error("Rank %d lost contact with another rank or its GPU, and stops: %.200s", self.rank, error)
             os._exit(1)
