@@ -69,7 +69,7 @@ class _Reference:
     def __call__(self, x: Activations, routing: Routing, weighted: bool) -> Tensor:
         inputs, chosen = x.dequantize() if isinstance(x, ScaledTensor) else x, routing.experts.view(-1)
         inputs = inputs.repeat(chosen.shape[0] // inputs.shape[0], 1)
-        sums = torch.zeros(chosen.shape[0], self._spec.out_features, device=chosen.device)
+        sums = torch.zeros(chosen.shape[0], self._spec.out_features, dtype=torch.float32, device=chosen.device)
         if chosen.is_cpu:
             for index in chosen.unique().tolist():
                 sums[chosen == index] = self._experts[index](inputs[chosen == index]).float()

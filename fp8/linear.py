@@ -1,5 +1,6 @@
 """A linear layer with an FP8 weight."""
 
+import operator
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Self
@@ -66,7 +67,7 @@ class Fp8Linear(nn.Module):
         self._upper_bound = None if scale_upper_bound is None else float(scale_upper_bound)
         self._power_of_two = power_of_two
         self._backend = backend
-        self._bound: dict[torch.dtype, BoundLinear] = {}
+        self._bound: dict[torch.dtype, tuple[BoundLinear, tuple[Tensor | None, ...]]] = {}
         largest(self._activation_dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -91,9 +92,15 @@ class Fp8Linear(nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, activations={activations}"
 
     def _bind(self, dtype: torch.dtype) -> "BoundLinear":
-        if dtype not in self._bound:
-            self._bound[dtype] = BoundLinear(self, dtype)
-        return self._bound[dtype]
+        bound, buffers = self._bound.get(dtype, (None, ()))
+        # A caller may have assigned other tensors since, as torch.func.functional_call does.
+        if bound is None or not all(map(operator.is_, buffers, self._buffers.values())):
+            bound = BoundLinear(self, dtype)
+            self._bound[dtype] = bound, tuple(self._buffers.values())
+        return bound
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_bound": {}}  # Backends hold copies that are made for this device.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `.to(dtype)` casts every floating-point buffer. As integers, codes and scales only change device.

@@ -63,7 +63,16 @@ def from_pretrained(
         _install(model, copy, model.get_parameter(original))
     if generation := checkpoint.optional_json("generation_config.json"):
         model.generation_config = GenerationConfig.from_dict(dict(generation.values))
+    if any(product.scheme for product in plan.products()):
+        model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
     return model.eval()
+
+
+def _refuse_to_save(*_: object, **__: object) -> None:
+    raise ValueError(
+        "save_pretrained would write FP8 codes without their quantization config, which loads as nonsense. "
+        "Keep the original checkpoint, or convert it with `fp8-server quantize`."
+    )
 
 
 def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:

@@ -1,6 +1,7 @@
 """One suite for all four backends, against a float64 product."""
 
 import copy
+import io
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -282,3 +283,15 @@ def test_an_empty_batch_gives_an_empty_result(device):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         Fp8Linear(fp8_quantize(torch.ones(4, 4)), **options)
+
+
+def test_a_layer_that_has_run_follows_new_tensors_and_saves_only_its_own():
+    layer, x, saved = Fp8Linear(fp8_quantize(randn(256, 256), granularity="row")), randn(3, 256), io.BytesIO()
+    before = layer(x)
+
+    doubled = torch.func.functional_call(layer, {"weight_scale": layer.weight_scale * 2}, x)
+    torch.save(layer, saved)
+
+    assert torch.equal(doubled, before * 2)
+    assert torch.equal(layer(x), before)
+    assert saved.tell() < 1.1 * layer.weight.nbytes

@@ -89,3 +89,11 @@ def test_what_cannot_be_loaded_is_refused_by_name(tmp_path, change, cause):
 
     with pytest.raises(CheckpointError, match=cause):
         from_pretrained(draft.save(tmp_path), device="cpu")
+
+
+def test_saving_codes_without_their_config_is_refused(tmp_path):
+    model = from_pretrained(CHECKPOINTS / "ct-static", device="cpu")
+
+    with pytest.raises(ValueError, match="without their quantization config"):
+        model.save_pretrained(tmp_path)
+    assert list(tmp_path.iterdir()) == []
