@@ -149,7 +149,11 @@ def _cast_kernel(
         if PER_AXIS or plain is None:
             codes = encode(values, scale_t, LIMIT, FORMAT, transposed.dtype.element_ty)
         places_t, inside_t = _places(c, r, cols, padded_rows)
-        tl.store(transposed + places_t, codes.T, inside_t)
+        if x.dtype.element_ty.is_fp32() and not PER_AXIS:
+            # The ptxas of Triton 3.6 garbles one byte in four of codes that are stored four at a time and transposed.
+            tl.store(transposed + places_t, encode(values.T, scale_t, LIMIT, FORMAT, codes.dtype), inside_t)
+        else:
+            tl.store(transposed + places_t, codes.T, inside_t)
     if seen is not None:
         raise_to(seen, tl.max(tl.abs(values)))
 

@@ -177,7 +177,12 @@ def _head_cast_kernel(
     places, exists = places_of(x, strides, table, at, head, TOKENS, SIZE)
     codes = encode(tl.load(places, exists[:, None], 0.0).to(tl.float32), scale, LIMIT, FORMAT, plain.dtype.element_ty)
     members, dims, wide_head = at + tl.arange(0, TOKENS), tl.arange(0, SIZE), head.to(tl.int64)
-    tl.store(plain + (wide_head * tokens + members)[:, None] * SIZE + dims[None, :], codes)
+    plain += (wide_head * tokens + members)[:, None] * SIZE + dims[None, :]
+    tl.store(plain, codes)
+    if x.dtype.element_ty.is_fp32():
+        # Read back, or the ptxas of Triton 3.6 garbles one byte in four as it transposes them.
+        tl.debug_barrier()
+        codes = tl.load(plain)
     tl.store(transposed + (wide_head * SIZE + dims)[:, None] * tokens + members[None, :], operand_order(codes.T))
     if out is not None:
         out_places, _ = places_of(out, out_strides, table, at, head, TOKENS, SIZE)
