@@ -3,9 +3,9 @@
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,14 @@ class AttentionBatch:
     query_tiles: Tensor  # [tiles, 4]: first row, row count, first position, start of its context in `context_pages`.
     context_pages: Tensor  # [pages, 2]: page, tokens in it. The longer spans' contexts, one after another.
     pages: Tensor  # The one-token spans' pages, one after another.
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def once(self, derive: Callable[..., Any], *arguments: Hashable) -> Any:
+        """`derive(self, *arguments)`, computed for the first layer and kept for the others."""
+        key = (derive, *arguments)
+        if key not in self._derived:
+            self._derived[key] = derive(self, *arguments)
+        return self._derived[key]
 
     @property
     def decode_rows(self) -> int:

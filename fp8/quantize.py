@@ -1,5 +1,6 @@
 """The one definition of FP8 rounding. The fused kernels are tested against it, bit for bit."""
 
+import functools
 import math
 
 import torch
@@ -48,22 +49,31 @@ def quantize_unchecked(
 ) -> ScaledTensor:
     """`fp8_quantize` for callers that checked their arguments once, with codes kept within `limit`."""
     values = (x.detach() if x.requires_grad else x).float()
+    may_overflow = scale is not None or upper_bound is not None
     if scale is None:
         scale = scale_from_absmax(_absmax(values, granularity), upper_bound, power_of_two, limit)
     else:
         scale = fit_scale(scale, values, granularity)
     block_shape = None if isinstance(granularity, str) else checked_block_shape(granularity)
-    # Clamped first: a cast turns overflow into NaN or infinity, depending on the format and on torch's version.
-    codes = (values / spread_scale(scale, x.shape, block_shape)).clamp_(-limit, limit).to(dtype)
-    return ScaledTensor._unchecked(codes, scale, block_shape)
+    ratios = values / spread_scale(scale, x.shape, block_shape)
+    if may_overflow:
+        ratios.clamp_(-limit, limit)  # A cast would give NaN or infinity, depending on the format and torch's version.
+    return ScaledTensor._unchecked(ratios.to(dtype), scale, block_shape)
 
 
 def scale_from_absmax(absmax: Tensor, upper_bound: Tensor | float | None, power_of_two: bool, limit: float) -> Tensor:
     if upper_bound is not None:
         absmax = absmax.clamp(max=upper_bound.to(absmax) if isinstance(upper_bound, Tensor) else upper_bound)
     # A GPU turns division by a Python number into multiplication by its reciprocal, which rounds differently.
-    scale = absmax.clamp(min=SMALLEST_ABSMAX).div_(limit if absmax.is_cpu else absmax.new_full((), limit))
+    scale = absmax.clamp(min=SMALLEST_ABSMAX).div_(constant(limit) if absmax.is_cpu else absmax.new_full((), limit))
     return _round_up_to_power_of_two(scale) if power_of_two else scale
+
+
+@functools.cache
+def constant(value: float) -> Tensor:
+    """As a float32 operand. A Python number is converted at every use, which triples a small operation's time."""
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
 def require_usable_scale(scale: Tensor, name: str) -> None:
@@ -73,14 +83,14 @@ def require_usable_scale(scale: Tensor, name: str) -> None:
 
 
 def _absmax(values: Tensor, granularity: Granularity) -> Tensor:
+    magnitudes = values.abs()
+    if granularity == "row" and values.ndim and values.shape[-1]:
+        return magnitudes.amax(-1, keepdim=True)
     shape = scale_shape(values.shape, granularity)
     if values.numel() == 0:
         return values.new_zeros(shape)
-    magnitudes = values.abs()
-    if granularity == "tensor":
+    if isinstance(granularity, str):
         return magnitudes.amax().reshape(shape)
-    if granularity == "row":
-        return magnitudes.amax(-1, keepdim=True)
     matrix = magnitudes.reshape(-1, values.shape[-1])
     (rows, cols), (grid_rows, grid_cols) = matrix.shape, shape
     block_rows, block_cols = min(granularity[0], rows), min(granularity[1], cols)

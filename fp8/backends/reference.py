@@ -39,5 +39,7 @@ class ReferenceBackend(Backend):
         if self._packed_codes is None:
             sums = linear(inputs, self.weight.dequantize() if self._values is None else self._values)
         else:
-            sums = torch.ops.quantized.linear_dynamic_fp16(inputs, self._packed_codes).mul_(self._output_scale)
+            # torch would search the packed object for overrides, which takes longer than a small product.
+            with torch._C.DisableTorchFunction():
+                sums = torch.ops.quantized.linear_dynamic_fp16(inputs, self._packed_codes).mul_(self._output_scale)
         return Product(sums[None], bias=self.bias)
