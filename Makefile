@@ -29,9 +29,9 @@ lint: $(VENV)/.test
 
 $(VENV)/.serve: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable .
 	touch $@
 
 $(VENV)/.test: $(VENV)/.serve
-	$(BIN)/pip install --quiet '$(TORCH)' '$(TRITON); sys_platform == "linux"' --editable '.[test,plot]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' '$(TRITON); sys_platform == "linux"' --editable '.[test,plot]'
 	touch $@
