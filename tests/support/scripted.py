@@ -80,7 +80,7 @@ class ScriptedEngine:
 
     def step(self):
         self._changed = False
-        tokens, failures, started, size = [], [], [], len(self._sequences)
+        tokens, failures, started = [], [], []
         for request_id, sequence in list(self._sequences.items()):
             try:
                 result = next(sequence)
@@ -95,7 +95,7 @@ class ScriptedEngine:
         method = "prefill" if started else "decode" if tokens or failures else None
         time.sleep(0.0001 if method else 0.005)
         running = len(self._sequences)
-        return StepReport(tokens, failures, started, method, size, 0.001, running, len(self._waiting), 16 * running)
+        return StepReport(tokens, failures, started, method, 0.001, running, len(self._waiting), 16 * running)
 
     def close(self):
         self._grammars.close()

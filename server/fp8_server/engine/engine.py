@@ -90,7 +90,6 @@ class Engine:
             failures,
             started=[sequence.request.id for sequence in started],
             method=None if finished is None else "prefill" if finished.holds_prompt else "decode",
-            batch_size=0 if finished is None else len(finished.chunks),
             seconds=seconds,
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting) + len(self._compiling),

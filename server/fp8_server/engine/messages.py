@@ -64,7 +64,6 @@ class StepReport(NamedTuple):
     failures: list[Failure]
     started: list[int]  # Requests that left the queue for the first time.
     method: Literal["prefill", "decode"] | None  # None if no step finished; "prefill" if it held any prompt chunk.
-    batch_size: int
     seconds: float
     running: int
     waiting: int

@@ -166,7 +166,7 @@ def _main(descriptor: int) -> None:
 
 
 def _run(engine: "Engine", channel: Channel) -> None:
-    last = StepReport([], [], [], None, 0, 0.0, running=0, waiting=0, held_tokens=0)
+    last = StepReport([], [], [], None, 0.0, running=0, waiting=0, held_tokens=0)
     while True:
         try:
             commands = channel.receive() if engine.has_work else channel.wait()

@@ -20,7 +20,7 @@ class Step:
     def __init__(self, runner: Runner, chunks: Many[Chunk]) -> None:
         """Launch the forward pass. It needs no token on the host, so the step before may still be running."""
         self.launched_at = time.perf_counter()
-        self.chunks = chunks
+        self._chunks = chunks
         self.drawing = [chunk.sequence for chunk in chunks if chunk.draws]
         self.holds_prompt = any(chunk.start < chunk.sequence.prompt_length for chunk in chunks)
         self._runner = runner
@@ -57,7 +57,7 @@ class Step:
 
     def _score_prompts(self) -> None:
         decoder, row = self._runner.decoder, 0
-        for sequence, _, _, _, scored in self.chunks:
+        for sequence, _, _, _, scored in self._chunks:
             # Logits for a whole long prompt would take more memory than the model.
             for first in range(scored.start, scored.stop, SCORED_ROWS_AT_ONCE):
                 count = min(SCORED_ROWS_AT_ONCE, scored.stop - first)

@@ -64,9 +64,9 @@ class World:
         self._require_agreement({**facts, "--device": (device.type, self.can_be_recorded)})
         self.ranks = Ranks(dist.new_group(timeout=PATIENCE, backend="nccl" if self.can_be_recorded else "gloo"))
         # NCCL takes its memory on first use, which must come before the cache is sized.
-        self.ranks.from_first(self.ranks.add_up(torch.zeros(2**22 if self.can_be_recorded else 1, device=device)))[
-            0
-        ].item()
+        trial = torch.zeros(2**22 if self.can_be_recorded else 1, device=device)
+        self.ranks.from_first(self.ranks.add_up(trial))
+        trial[0].item()  # Waits for the device.
         if device.type == "cpu":
             torch.set_num_threads(max(torch.get_num_threads() // place.local_size, 1))
 
@@ -79,8 +79,7 @@ class World:
         """From the first rank. None lets the others go. Numbers are sent, and nothing that could hold code."""
         numbers = array("i")
         if work is None:
-            self._leaving.set()
-            self._heart.join()
+            self._stop_beating()
         else:
             numbers.extend((work.decode_rows, len(work.spans), -1 if work.wanted is None else len(work.wanted)))
             numbers.extend(work.wanted or ())
@@ -97,7 +96,7 @@ class World:
         length = torch.tensor([0])
         dist.broadcast(length, 0, self._orders)
         if not length:
-            self._heart.join()
+            self._stop_beating()
             return None
         numbers = array("i", bytes(4 * int(length)))
         dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._orders)
@@ -114,12 +113,15 @@ class World:
         extremes = torch.tensor([digests, [-digest for digest in digests]])
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self._orders)
         if differing := [name for name, spread in zip(facts, extremes.sum(0), strict=True) if spread]:
-            self._leaving.set()
-            self._heart.join()
+            self._stop_beating()
             raise ValueError(
                 f"The ranks differ in {', '.join(differing)}. Give every machine the same checkpoint, flags and "
                 "environment."
             )
+
+    def _stop_beating(self) -> None:
+        self._leaving.set()
+        self._heart.join()
 
     def _beat(self, group: dist.ProcessGroup, device: torch.device) -> None:
         # The wish to leave travels with the beat, so that all stop listening before any has gone.

@@ -10,6 +10,7 @@ from torch.nn.functional import linear, pad
 
 from fp8 import Fp8Linear, ScaledTensor
 from fp8.experts import ExpertProduct
+from fp8.hardware import hardware_of
 from fp8.linear import BoundLinear
 from fp8.ops import ops_for
 from fp8.product import Product
@@ -46,7 +47,7 @@ class Dense:
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         assert isinstance(x, Tensor)
-        if self._exact and x.is_cuda and x.dtype == self._weight.dtype and not torch.version.hip:
+        if self._exact and x.is_cuda and x.dtype == self._weight.dtype and hardware_of(x.device).capability:
             return Product(torch.mm(x, self._weight.T, out_dtype=torch.float32)[None], bias=self._bias)
         return Product(linear(x.to(self._weight.dtype), self._weight, self._bias)[None])
 
