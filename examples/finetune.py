@@ -18,6 +18,7 @@ from fp8_loaders.checkpoint import Checkpoint, open_checkpoint
 from fp8_loaders.export.staging import staged_folder
 from fp8_loaders.export.writer import CheckpointWriter
 from fp8_loaders.weights import LinearWeights
+from fp8_server.quality.documents import read_text
 
 MAX_GRAD_NORM = 1.0
 
@@ -31,7 +32,7 @@ def positive(text: str) -> int:
 def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("text", type=Path, help="a UTF-8 file, whose end is held out")
+    add("text", type=Path, help="a text file, whose end is held out")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder, not yet quantized")
     add("--out", type=Path, help="a new folder for the FP8 checkpoint")
     add("--recipe", default="rowwise", choices=("rowwise", "tensorwise", "delayed", "none"), help="none is no FP8")
@@ -57,7 +58,7 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 def read_sequences(source: Checkpoint, options: argparse.Namespace) -> tuple[Tensor, Tensor]:
     """Those to train on and those held out, each [sequences, tokens + 1]."""
     tokenizer = AutoTokenizer.from_pretrained(source.folder)
-    ids = torch.tensor(tokenizer(options.text.read_text(encoding="utf-8"), verbose=False).input_ids)
+    ids = torch.tensor(tokenizer(read_text(options.text), verbose=False).input_ids)
     width, least = options.tokens + 1, options.held_out + options.batch
     if len(ids) < least * width:
         raise ValueError(

@@ -15,6 +15,8 @@ GPUS = {
 # Triton's interpreter has no bfloat16 arithmetic.
 KERNEL_DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
 ON_GPU = pytest.mark.gpu
+# Each compiles to other machine code, and one of them has been miscompiled while the others were right.
+INPUT_DTYPES = [torch.float16, *(pytest.param(dtype, marks=ON_GPU) for dtype in (torch.bfloat16, torch.float32))]
 
 
 def randn(*shape, seed=0):

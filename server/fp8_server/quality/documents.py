@@ -22,7 +22,7 @@ class Document(NamedTuple):
 
 def read_documents(path: Path, templates: ChatTemplates) -> list[Document]:
     """Plain text is one document, and each line of JSON Lines another."""
-    text = _decode(path)
+    text = read_text(path)
     # Not splitlines, which also breaks at characters that a JSON string may hold. Joined files keep their marks.
     lines = (line.strip().lstrip("\N{BYTE ORDER MARK}") for line in text.split("\n"))
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
@@ -40,11 +40,11 @@ def read_documents(path: Path, templates: ChatTemplates) -> list[Document]:
     return documents
 
 
-def _decode(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}. Name a file of plain text or JSON Lines.") from None
+        raise ValueError(f"{path} cannot be read: {error.strerror}. Name a text file.") from None
     encoding = json.detect_encoding(content)  # By the byte order mark, or else by where the first zero bytes are.
     try:
         text = _unix_lines(content.decode(encoding))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from fp8.training import attention
-from numerics import GPUS, KERNEL_DTYPE, ON_GPU, randn
+from numerics import GPUS, INPUT_DTYPES, KERNEL_DTYPE, ON_GPU, randn
 
 
 def operands(queries, keys, size, *, batch=1, heads=4, key_heads=2):
@@ -61,6 +61,7 @@ def test_packed_sequences_see_only_themselves(assert_near_float64, pairs, causal
     assert_near_float64(tensors, causal=causal, lengths=lengths, key_lengths=key_lengths, softmax_scale=0.15)
 
 
+@pytest.mark.parametrize("dtype", INPUT_DTYPES)
 @pytest.mark.parametrize(
     ("queries", "keys", "size", "batch", "options"),
     [
@@ -70,8 +71,9 @@ def test_packed_sequences_see_only_themselves(assert_near_float64, pairs, causal
         pytest.param(1024, 1023, 128, 2, {"causal": True}, marks=ON_GPU),
     ],
 )
-def test_the_kernels_match_the_emulation(device, sqnr, use_kernels, queries, keys, size, batch, options):
+def test_the_kernels_match_the_emulation(device, sqnr, use_kernels, dtype, queries, keys, size, batch, options):
     tensors = operands(queries, keys, size, batch=batch, heads=4 if size == 32 else 2, key_heads=2 if size < 128 else 1)
+    tensors = [x.to(dtype) for x in tensors]
     for x in (tensors[0], *tensors[2:]):  # Scales that differ widely between heads show a scale read from another.
         x *= torch.linspace(0.5, 1.5, x.shape[0] * x.shape[1]).view(*x.shape[:2], 1, 1)
     wanted = differentiate(partial(attention, **options), tensors, "cpu")

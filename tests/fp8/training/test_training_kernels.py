@@ -16,16 +16,17 @@ from hypothesis import strategies as st
 from fp8 import fp8_quantize
 from fp8.training import emulation, kernels
 from fp8.training.update import Codes, Tensors, plan_step
-from numerics import E4M3, E5M2, FNUZ, GPUS, KERNEL_DTYPE, ON_GPU, randn, same_bytes
+from numerics import E4M3, E5M2, FNUZ, GPUS, INPUT_DTYPES, KERNEL_DTYPE, ON_GPU, randn, same_bytes
 
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.parametrize("source", INPUT_DTYPES)
 @pytest.mark.parametrize(("per_axis", "dtype"), [(True, E4M3), (True, FNUZ), (False, E4M3), (False, E5M2)])
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(rows=st.integers(1, 200), cols=st.sampled_from([16, 144, 272]), sides=st.sampled_from(["pt", "pt", "p", "t"]))
-def test_casts_match_the_emulation_bit_for_bit(device, per_axis, dtype, rows, cols, sides):
-    x = (randn(rows, cols, seed=rows) * randn(rows, 1).exp()).to(KERNEL_DTYPE)
+def test_casts_match_the_emulation_bit_for_bit(device, source, per_axis, dtype, rows, cols, sides):
+    x = (randn(rows, cols, seed=rows) * randn(rows, 1).exp()).to(source)
     x[1:2] = 0
     factors = randn(cols, seed=1).sigmoid() if per_axis else None
 

@@ -90,7 +90,7 @@ def test_the_example_learns_and_exports_the_codes_it_trained(tmp_path, capsys, m
     monkeypatch.setattr("fp8.training.served_weights", lambda model: trained.update(served_weights(model)) or trained)
     decoder("sdpa", vocab_size=260).save_pretrained(tmp_path / "base")
     AutoTokenizer.from_pretrained(ROOT / "tests/checkpoints/base-bf16").save_pretrained(tmp_path / "base")
-    (tmp_path / "text").write_text("one two three four five. " * 60)
+    (tmp_path / "text").write_text("one two three four five. " * 60, encoding="utf-16")
     sizes = ["--steps=20", "--batch=2", "--tokens=32", "--held-out=2", "--lr=1e-2"]
     places = [str(tmp_path / "text"), f"--model={tmp_path / 'base'}", f"--out={tmp_path / 'out'}"]
 
