@@ -5,6 +5,7 @@ python examples/finetune.py book.txt --out tuned --fp8-attention --fp8-optimizer
 
 import argparse
 import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,6 +19,7 @@ from fp8_loaders.checkpoint import Checkpoint, open_checkpoint
 from fp8_loaders.export.staging import staged_folder
 from fp8_loaders.export.writer import CheckpointWriter
 from fp8_loaders.weights import LinearWeights
+from fp8_server.model.config import read_config
 from fp8_server.quality.documents import read_text
 
 MAX_GRAD_NORM = 1.0
@@ -27,6 +29,13 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not positive")
     return int(text)
+
+
+def device(text: str) -> torch.device:
+    try:
+        return torch.empty(0, device=text).device
+    except (AssertionError, RuntimeError):
+        raise argparse.ArgumentTypeError(f"this machine has no device {text!r}. Use cpu, or cuda with a GPU") from None
 
 
 def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
@@ -46,7 +55,7 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--evaluate-every", type=positive, default=20, help="steps")
     add("--lr", type=float, default=1e-4)
     add("--seed", type=int, default=0)
-    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", type=device, default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)
     if options.recipe == "none" and (options.out or options.fp8_optimizer):
         parser.error("--out and --fp8-optimizer need FP8 layers. Choose another --recipe.")
@@ -71,9 +80,16 @@ def read_sequences(source: Checkpoint, options: argparse.Namespace) -> tuple[Ten
 
 def prepare(options: argparse.Namespace) -> tuple[nn.Module, torch.optim.Optimizer]:
     attention = training.register_attention() if options.fp8_attention else "sdpa"
-    model = AutoModelForCausalLM.from_pretrained(
-        options.model, dtype=torch.float32, attn_implementation=attention, use_safetensors=True
-    ).to(options.device)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        options.model,
+        dtype=torch.float32,
+        attn_implementation=attention,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"{options.model} lacks {min(report['missing_keys'])}. Name a complete checkpoint.")
+    model.to(options.device)
     if options.recipe != "none":
         training.convert(model, options.recipe)
     if not options.fp8_optimizer:
@@ -134,12 +150,20 @@ def finetune(options: argparse.Namespace) -> None:
     source = open_checkpoint(options.model)
     if "quantization_config" in source.config:
         raise ValueError(f"{options.model} is quantized. Name the 16-bit model that it was made from.")
+    if options.out:
+        read_config(source.config)  # Refuses a model that could not be served.
+    if options.tokens > (longest := source.config.get("max_position_embeddings", math.inf)):
+        raise ValueError(f"{options.model} takes {longest} tokens at most. Lower --tokens.")
+    if options.device.type == "cuda":
+        torch.cuda.set_device(options.device)
     sequences, held_out = read_sequences(source, options)
+    model, optimizer = prepare(options)
     # Entered first, so that a folder that cannot be written is refused before the training, and not after it.
     inputs = [source.folder, options.text]
     with staged_folder(options.out, overwrite=False, inputs=inputs) if options.out else nullcontext() as folder:
-        model, optimizer = prepare(options)
         for step, loss in train(model, optimizer, sequences, held_out, options):
+            if not math.isfinite(loss):
+                raise ValueError(f"The held-out loss is {loss} after {step} steps. Lower --lr.")
             print(json.dumps({"step": step, "held_out_loss": round(loss, 4)}), flush=True)
         if folder:
             export(model, source, folder)
