@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fp8.formats import FP8_DTYPES
+from fp8.quantize import fp8_quantize
 from fp8.training import ops
 from fp8.training.linear import TrainingLinear
 from fp8.training.state import STATE_VERSION, require_known_version
+from fp8.training.transformers_config import declare_codes
 from fp8.training.update import Codes, Tensors, plan_step
 
 
@@ -37,10 +39,11 @@ class AdamW(torch.optim.Optimizer):
     ) -> None:
         _check_settings(lr, betas, eps, weight_decay, max_grad_norm)
         layers = _layers_to_train(model)
-        before = dict(model.named_parameters()) if master_weights else {}
+        before = {name: weight.data for name, weight in model.named_parameters() if master_weights}
         for layer in layers:
             if layer.weight_scale is None:
                 layer.keep_codes()
+        declare_codes(model)
         named = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
         groups: list[dict[str, Any]] = [
             {"params": [pair for pair in named if pair[1].ndim >= 2]},
@@ -50,6 +53,7 @@ class AdamW(torch.optim.Optimizer):
         super().__init__([group for group in groups if group["params"]], defaults)
         self._layer_of: dict[Tensor, TrainingLinear] = {layer.weight: layer for layer in layers}
         self._max_grad_norm, self._seed = max_grad_norm, seed
+        self._written: dict[str, int] = {}  # Each weight's version after its last update.
         for name, weight in named:
             state = self.state[weight]
             state["step"] = 0
@@ -57,18 +61,21 @@ class AdamW(torch.optim.Optimizer):
                 state[moment] = weight.new_zeros(weight.shape, dtype=torch.float32)
             if master_weights and weight.dtype != torch.float32:
                 was_fp8 = before[name].dtype in FP8_DTYPES
-                values = self._layer_of[weight].served_weight().dequantize() if was_fp8 else before[name].detach()
+                values = self._layer_of[weight].served_weight().dequantize() if was_fp8 else before[name]
                 state["master"] = values.to(torch.float32, copy=True).contiguous()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        if any(layer.weight is not weight for weight, layer in self._layer_of.items()):
+            raise ValueError("A layer's weight was replaced after the optimizer was made. Load without assign=True.")
         work = [(name, weight, weight.grad, group) for name, weight, group in self._named() if weight.grad is not None]
         for name, weight, grad, _ in work:
-            if grad.is_sparse or weight not in self.state or self.state[weight]["first_moment"].device != grad.device:
+            moment = self.state[weight]["first_moment"] if weight in self.state else None
+            if grad.is_sparse or moment is None or (moment.device, moment.shape) != (grad.device, grad.shape):
                 raise ValueError(
-                    f"{name} has a sparse gradient, or was moved or added after the optimizer was made. "
+                    f"{name} has a sparse gradient, or was moved, resized or added after the optimizer was made. "
                     "Use dense gradients, and make the optimizer last."
                 )
         clip = self._clip([grad for _, _, grad, _ in work])
@@ -103,6 +110,11 @@ class AdamW(torch.optim.Optimizer):
         for group, settings in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update({key: value for key, value in settings.items() if key != "param_names"})
         self._max_grad_norm, self._seed = state_dict["max_grad_norm"], state_dict["seed"]
+        self._written = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("_layer_of", "_max_grad_norm", "_seed")}
+        return super().__getstate__() | own | {"_written": {}}
 
     def _named(self) -> list[tuple[str, Tensor, dict[str, Any]]]:
         return [
@@ -120,6 +132,8 @@ class AdamW(torch.optim.Optimizer):
 
     def _update(self, name: str, weight: Tensor, grad: Tensor, group: dict[str, Any], clip: Tensor | None) -> None:
         state, layer, codes = self.state[weight], self._layer_of.get(weight), None
+        if "master" in state and self._written.get(name) != weight._version:
+            _follow(state["master"], weight, layer)
         state["step"] += 1
         # Drawn from no generator, so that a resumed run, and every replica of one, rounds alike.
         key = int.from_bytes(hashlib.sha256(f"{self._seed} {state['step']} {name}".encode()).digest()[:4]) >> 1
@@ -132,8 +146,20 @@ class AdamW(torch.optim.Optimizer):
         tensors = Tensors(weight, grad.contiguous(), *moments, state.get("master"), clip, codes)
         ops.ops_for(weight.device).update(tensors, step)
         torch.autograd.graph.increment_version(weight)  # So that a backward from before this step is refused.
+        self._written[name] = weight._version
         if codes is not None:
             torch._foreach_copy_([codes.scale, codes.absmax], [codes.new_scale, codes.new_absmax])
+
+
+def _follow(master: Tensor, weight: Tensor, layer: TrainingLinear | None) -> None:
+    """Keep what others wrote into `weight`, as a load does: it wins wherever `master` no longer rounds to it."""
+    if layer is None:
+        values, rounded = weight.float(), master.to(weight.dtype).float()
+    else:
+        held = layer.served_weight()
+        values = held.dequantize()
+        rounded = fp8_quantize(master, held.scale, granularity=held.granularity, dtype=weight.dtype).dequantize()
+    torch.where(rounded == values, master, values, out=master)
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, list[int]]:

@@ -1,6 +1,6 @@
 """A linear layer whose three products run in FP8."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -46,8 +46,10 @@ class TrainingLinear(nn.Module):
         history = self.history if self.training else None
         if history is not None:
             history.begin_forward()
-        if self.weight_scale is not None and self.weight.grad_dtype != self._grad_dtype:
-            self.weight.grad_dtype = self._grad_dtype  # Set here because a copy of a parameter forgets it.
+        if self.weight_scale is not None:
+            _refuse_data_parallel()
+            if self.weight.grad_dtype != self._grad_dtype:
+                self.weight.grad_dtype = self._grad_dtype  # Set here because a copy of a parameter forgets it.
         caster = _Caster(self.recipe, history, torch.is_grad_enabled())
         rows = x.reshape(-1, self.in_features)
         out = _Products.apply(rows, self.weight, self.weight_scale, self.bias, caster)
@@ -66,7 +68,9 @@ class TrainingLinear(nn.Module):
         sizes = torch.maximum(self.weight.detach().abs(), weight.dequantize().abs())
         self.weight_absmax = sizes.amax(1 if self.recipe.per_axis else (0, 1), keepdim=True)
         self._grad_dtype = self.weight.dtype
-        self.weight, self.weight_scale = nn.Parameter(weight.data.contiguous()), weight.scale
+        # The parameter stays the same object, so whatever holds it fails loudly and does not train a leftover.
+        self.weight.grad = None
+        self.weight.data, self.weight_scale = weight.data.contiguous(), weight.scale
         self.weight.grad_dtype = self._grad_dtype
 
     def extra_repr(self) -> str:
@@ -80,7 +84,12 @@ class TrainingLinear(nn.Module):
         exact = () if self.weight_scale is None else (self.weight, self.weight.grad, *self.buffers(recurse=False))
         return super()._apply(sparing(fn, exact), recurse)
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.weight_scale is not None and not self.recipe.per_axis:
+            destination[f"{prefix}weight_scale"] = self.weight_scale.view(1)  # The shape that checkpoints have.
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # torch would convert one to the other, without the scale.
         stored = state_dict.get(f"{prefix}weight", self.weight)
         if stored.dtype != self.weight.dtype and (stored.dtype in FP8_DTYPES or self.weight_scale is not None):
@@ -88,7 +97,17 @@ class TrainingLinear(nn.Module):
                 f"{prefix}weight is stored as {stored.dtype}, but the layer holds {self.weight.dtype}. "
                 "Load FP8 weights after making fp8.training.AdamW, and other weights before."
             )
+        if (scale := state_dict.get(f"{prefix}weight_scale")) is not None:
+            state_dict[f"{prefix}weight_scale"] = scale.reshape(-1, 1)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _refuse_data_parallel() -> None:
+    if nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None:
+        raise ValueError(
+            "DistributedDataParallel cannot average the gradients of FP8 weights. Use an optimizer of torch with it, "
+            "or leave it out and all-reduce each parameter's grad before fp8.training.AdamW steps."
+        )
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,6 +1,7 @@
 """FP8 attention as an attention implementation of transformers."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -56,6 +57,20 @@ def _packed(mask: Tensor) -> _Packed:
     )
 
 
+def _require_kept_apart(lengths: list[int], batch: int, options: dict[str, Any]) -> None:
+    """transformers makes a mask for packed sequences only without a cache, and otherwise lets them see each other."""
+    positions, offsets = options.get("position_ids"), options.get("cu_seq_lens_q")
+    starts = [] if offsets is None else offsets.tolist()
+    if positions is not None and positions.ndim == 2:
+        zeros = positions.expand(batch, -1).flatten() == 0
+        starts += ((zeros[1:] & ~zeros[:-1]).nonzero().flatten() + 1).tolist()
+    if not set(starts) <= set(accumulate(lengths, initial=0)):
+        raise ValueError(
+            "position_ids or cu_seq_lens_q describe packed sequences, but the model's mask lets them see each other. "
+            "Pass position_ids that start again at 0, use_cache=False, and no attention_mask."
+        )
+
+
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -74,13 +89,15 @@ def _attend(
     if asked:
         raise ValueError(f"This model asks for {' and '.join(asked)}, which FP8 attention lacks. {_CURE}")
     batch, heads, tokens, size = query.shape
+    if isinstance(attention_mask, Tensor):
+        attention_mask = _packed(attention_mask.expand(batch, *attention_mask.shape[1:]))
+    if not getattr(module, "layer_idx", None):  # The first layer speaks for all, as this waits for the GPU.
+        _require_kept_apart(attention_mask.lengths if attention_mask else [tokens] * batch, batch, options)
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         # A single query follows its cached keys, and sees them all.
         out = attention(query, key, value, causal=causal and tokens > 1, softmax_scale=scaling)
     else:
-        if isinstance(attention_mask, Tensor):
-            attention_mask = _packed(attention_mask.expand(batch, *attention_mask.shape[1:]))
         q, k, v = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (query, key, value))
         out = attention(q, k, v, causal=True, softmax_scale=scaling, lengths=attention_mask.lengths)
     return out.transpose(1, 2).reshape(batch, tokens, heads, size), None

@@ -158,7 +158,11 @@ def _looks_equal(first: StoredTensor, second: StoredTensor, inventory: Inventory
 def _account_for_the_rest(
     checkpoint: Checkpoint, layout: ModelLayout, inventory: Inventory, problems: Problems
 ) -> None:
-    rules = {r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$": "RoPE is computed from config.json", **layout.unused}
+    rules = {
+        r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$": "RoPE is computed from config.json",
+        r"\.(weight_absmax|history\.(past|seen|expected|_extra_state))$": "only training reads recorded maxima",
+        **layout.unused,
+    }
     config = Settings(checkpoint.config, "config.json: ")
     if extra := config.count("num_nextn_predict_layers", 0, least=0, most=64):
         first = config.count("num_hidden_layers")

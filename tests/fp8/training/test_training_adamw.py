@@ -126,6 +126,68 @@ def test_it_learns_and_a_resumed_run_continues_exactly(device, recipe, master_we
         assert torch.equal(found.float(), wanted.float())
 
 
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_master_copies_follow_weights_that_are_loaded_later(device, recipe, steps_before):
+    model, source = (convert(network(seed, device, BF16), recipe) for seed in (0, 1))
+    optimizer = AdamW(model, 0.0, master_weights=True)
+    AdamW(source)
+    set_gradients(model, 0)
+    for _ in range(steps_before):
+        optimizer.step()
+
+    model.load_state_dict(source.state_dict())
+    optimizer.step()
+
+    assert torch.equal(real_weight(model), real_weight(source))
+    assert torch.equal(model[1].weight, source[1].weight)
+
+
+def test_a_copy_of_model_and_optimizer_trains_as_they_do(device):
+    model = convert(network(device=device), "delayed")
+    optimizer = AdamW(model, 0.02, max_grad_norm=1.0, master_weights=True, seed=7)
+    train(model, optimizer, range(2))
+
+    copies = copy.deepcopy((model, optimizer))
+
+    assert train(*copies, range(2, 5)) == train(model, optimizer, range(2, 5))
+
+
+def test_what_would_leave_fp8_weights_untrained_is_refused():
+    model = convert(network())
+    parameters = list(model.parameters())
+    optimizer = AdamW(model)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+
+    with pytest.raises(ValueError, match="assign=True"):
+        optimizer.step()
+
+
+def test_a_parameter_that_outgrew_its_moments_is_refused():
+    model = nn.Embedding(4, 16)
+    optimizer = AdamW(model)
+    model.weight.data = torch.zeros(8, 16)
+    set_gradients(model, 0)
+
+    with pytest.raises(ValueError, match="resized"):
+        optimizer.step()
+
+
+def test_data_parallel_is_refused_once_weights_are_fp8():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = nn.parallel.DistributedDataParallel(convert(network()))
+        parallel(randn(4, 32)).sum().backward()
+        AdamW(parallel.module)
+
+        with pytest.raises(ValueError, match="all-reduce"):
+            parallel(randn(4, 32))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_the_stored_state_keeps_its_form():
     model = convert(nn.Sequential(nn.Linear(32, 16, bias=False)), "delayed")
     optimizer = AdamW(model, 0.5, max_grad_norm=2.0, master_weights=True, seed=3)
@@ -134,7 +196,7 @@ def test_the_stored_state_keeps_its_form():
 
     assert {name: (tensor.dtype, *tensor.shape) for name, tensor in model.state_dict().items()} == {
         "0.weight": (E4M3, 16, 32),
-        "0.weight_scale": (F32, 1, 1),
+        "0.weight_scale": (F32, 1),
         "0.weight_absmax": (F32, 1, 1),
         "0.history.past": (F32, 3, 32),
         "0.history.seen": (F32, 3, 1, 1),

@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from fp8 import Fp8Linear, training
@@ -186,7 +187,7 @@ def test_checkpointing_changes_nothing_in_accumulated_delayed_passes(device, ree
 
 
 def test_convert_keeps_parameters_names_and_skipped_layers():
-    model = nn.ModuleDict({"blocks": stack(16, 16, 32, 5), "lm_head": nn.Linear(32, 7)})
+    model = nn.ModuleDict({"blocks": stack(16, 16, 32, 5), "lm_head": nn.Linear(32, 7), "lora_A": stack(16, 8)})
     parameters, keys = list(model.parameters()), list(model.state_dict())
 
     convert(model, skip=["2"])
@@ -210,6 +211,24 @@ def test_convert_keeps_parameters_names_and_skipped_layers():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        lambda layer: layer.register_forward_hook(print),
+        lambda layer: layer.register_full_backward_hook(print),
+        lambda layer: setattr(layer, "forward", layer.forward),
+    ],
+)
+def test_a_layer_that_would_lose_its_hooks_is_refused(change):
+    model = stack(16, 16, 16)
+    change(model[1])
+
+    with pytest.raises(ValueError, match=r"has hooks.*skip=\['1'\]"):
+        convert(model)
+    assert not served_weights(model)
 
 
 @pytest.mark.parametrize(("arch", "message"), [("sm_80", "no FP8 units"), ("gfx942", "rowwise recipe")])
