@@ -31,8 +31,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scales: HeadScales, problem: Problem
     with torch.autocast(q.device.type, enabled=False):
         for queries, keys in _groups(q, problem):
             scores = _scores(q[queries], k[keys], problem)
-            # The online softmax rounds each tile against the largest score so far.
-            peaks = _spread(_group_maxima(scores, FORWARD_KEYS).cummax(-1).values, FORWARD_KEYS, scores)
+            # The online softmax goes from the last tile to the first, and rounds against the largest score so far.
+            peaks = _group_maxima(scores, FORWARD_KEYS).flip(-1).cummax(-1).values.flip(-1)
+            peaks = _spread(peaks.clamp(min=torch.finfo(peaks.dtype).min), FORWARD_KEYS, scores)
             weights = _round_below((scores - peaks).exp(), 1.0, problem.dtype)
             out[queries] = ((weights * (peaks - scores.logsumexp(-1, keepdim=True)).exp()) @ v[keys]).to(out.dtype)
     return out, (q, k, v)

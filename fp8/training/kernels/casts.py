@@ -12,8 +12,8 @@ from fp8.training.emulation.products import ALIGNMENT
 from fp8.training.kernels.numbers import raise_to
 
 # The rows and columns of a program, and its warps.
-ABSMAX_TILE = (64, 256, 8)
-CAST_TILE = (64, 128, 8)
+ABSMAX_TILE = (128, 128, 4)
+CAST_TILE = (64, 128, 4)
 TRANSPOSE_TILE = (128, 128, 8)
 
 

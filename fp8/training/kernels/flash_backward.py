@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fp8.formats import largest
 from fp8.hardware import hardware_of
 from fp8.kernels.codes import format_name
-from fp8.training.kernels.flash_forward import key_range
+from fp8.training.kernels.flash_forward import last_tile
 from fp8.training.kernels.heads import (
     Heads,
     cast_heads,
@@ -35,9 +35,9 @@ from fp8.training.problem import (
     empty_heads,
 )
 
-# A program's own tokens, warps and stages.
-QUERY_TILING = (64, 4, 2)
-KEY_TILING = (64, 4, 2)
+QUERY_TILING = (64, 4, 2)  # A program's queries, warps and stages.
+KEY_WARPS = 4
+KEY_HEADS_AT_ONCE = 4  # With more, the queries that running programs share fall out of the L2 cache.
 _SMALLEST_EXPONENT = tl.constexpr(SMALLEST_EXPONENT)
 _SMALLEST_GRADIENT = tl.constexpr(SMALLEST_GRADIENT)
 
@@ -57,28 +57,26 @@ def attend_backward(
         *(query_tokens, key_tokens, heads, heads // key_heads, problem.softmax_scale, math.log2(math.e)),
         *(problem.causal, largest(problem.dtype), format_name(problem.dtype), size),
     )
-    tile, warps, stages = KEY_TILING
-    _key_gradients_kernel[(key_tokens // tile * key_heads,)](
-        token_tiles(queries.plain, BACKWARD_QUERIES),
-        transposed_tiles(queries.transposed, size, BACKWARD_QUERIES),
-        token_tiles(grads.plain, BACKWARD_QUERIES),
-        transposed_tiles(grads.transposed, size, BACKWARD_QUERIES),
+    tile, at_once = BACKWARD_QUERIES, math.gcd(key_heads, KEY_HEADS_AT_ONCE)
+    _key_gradients_kernel[(key_tokens // tile * at_once, key_heads // at_once)](
+        token_tiles(queries.plain, tile),
+        transposed_tiles(queries.transposed, size, tile),
+        token_tiles(grads.plain, tile),
+        transposed_tiles(grads.transposed, size, tile),
         token_tiles(keys.plain, tile),
         token_tiles(values, tile),
         # Through descriptors, because this kernel has no registers left for addresses.
-        TensorDescriptor.from_tensor(log_totals, [1, BACKWARD_QUERIES]),
-        TensorDescriptor.from_tensor(means, [1, BACKWARD_QUERIES]),
+        TensorDescriptor.from_tensor(log_totals, [1, tile]),
+        TensorDescriptor.from_tensor(means, [1, tile]),
         key_table,
         grad_k,
         grad_v,
         grad_k.stride()[:3],
         *shared,
-        BACKWARD_QUERIES,
         tile,
         math.log2(largest(problem.dtype)),
         hardware_of(out.device).capability > 0,
-        num_warps=warps,
-        num_stages=stages,
+        num_warps=KEY_WARPS,
     )
     tile, warps, stages = QUERY_TILING
     _query_gradients_kernel[(query_tokens // tile * heads,)](
@@ -150,20 +148,22 @@ def _query_gradients_kernel(
     key_scale = tl.load(key_scales + slot // group)
     gain = tl.load(query_scales + slot) * key_scale * (softmax_scale * LOG2_E)
     query, grad = queries.load([first, 0]), grads.load([first, 0])
-    log_total = tl.load(log_totals + first + tl.arange(0, QUERIES))
-    mean = tl.load(means + first + tl.arange(0, QUERIES))
-    masked_from, end, ends = key_range(position, key_count, CAUSAL, QUERIES, KEYS)
+    log_total = tl.load(log_totals + first + tl.arange(0, QUERIES))[:, None]
+    mean = tl.load(means + first + tl.arange(0, QUERIES))[:, None]
+    first_key = key_head * key_tokens + key_start
+    last, visible = last_tile(position, key_count, CAUSAL, QUERIES, KEYS)
 
+    exponents = product(query, keys.load([first_key + last, 0]), FORMAT) * gain - log_total
+    exponents = tl.where(visible, exponents, float("-inf"))
+    centred = product(grad, values.load([first_key + last, 0]), FORMAT) - mean
     sums = tl.zeros((QUERIES, SIZE), tl.float32)
-    for masked in tl.static_range(2):
-        for key in range(masked_from if masked else 0, end if masked else masked_from, KEYS):
-            row = key_head * key_tokens + key_start + key
-            weights = tl.exp2(product(query, keys.load([row, 0]), FORMAT) * gain - log_total[:, None])
-            if masked:
-                weights = tl.where(tl.arange(0, KEYS)[None, :] < (ends - key)[:, None], weights, 0.0)
-            slopes = weights * (product(grad, values.load([row, 0]), FORMAT) - mean[:, None])
-            codes, scale = _round_rows(slopes, LIMIT, FORMAT, query.dtype)
-            sums += product(codes, keys_t.load([key_head * SIZE, key_start + key]), FORMAT) * scale[:, None]
+    for done in range(0, last + KEYS, KEYS):
+        key = last - done
+        codes, scale = _round_rows(tl.exp2(exponents) * centred, LIMIT, FORMAT, query.dtype)
+        sums += product(codes, keys_t.load([key_head * SIZE, key_start + key]), FORMAT) * scale[:, None]
+        before = first_key + tl.maximum(key - KEYS, 0)
+        exponents = product(query, keys.load([before, 0]), FORMAT) * gain - log_total
+        centred = product(grad, values.load([before, 0]), FORMAT) - mean
 
     sums *= tl.load(grad_scales + slot) * tl.load(value_scales + slot // group) * key_scale * softmax_scale
     places, exists = places_of(grad_q, strides, table, at, head, QUERIES, SIZE)
@@ -198,48 +198,47 @@ def _key_gradients_kernel(
     LIMIT: tl.constexpr,
     FORMAT: tl.constexpr,
     SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    TILE: tl.constexpr,
     LOG_LIMIT: tl.constexpr,
     PIN: tl.constexpr,
 ) -> None:
     """Everything is transposed here: a row is a key. Rows of padding hold nonsense, and are not stored."""
     key_heads = heads // group
-    at, key_head = tl.program_id(0) // key_heads * KEYS, tl.program_id(0) % key_heads
+    at_once = key_heads // tl.num_programs(1)
+    at, key_head = tl.program_id(0) // at_once * TILE, tl.program_id(1) * at_once + tl.program_id(0) % at_once
     sequence, position, query_start, query_count = locate(table, at)
     key, value = keys.load([key_head * key_tokens + at, 0]), values.load([key_head * key_tokens + at, 0])
     key_scale = tl.load(key_scales + sequence * key_heads + key_head)
-    begin = position // QUERIES * QUERIES if CAUSAL else 0
-    steps = tl.cdiv(tl.maximum(query_count - begin, 0), QUERIES)
+    begin = query_start + position if CAUSAL else query_start
 
-    key_sums, value_sums = tl.zeros((KEYS, SIZE), tl.float32), tl.zeros((KEYS, SIZE), tl.float32)
+    key_sums, value_sums = tl.zeros((TILE, SIZE), tl.float32), tl.zeros((TILE, SIZE), tl.float32)
     for head in range(key_head * group, (key_head + 1) * group):
         query_scale = tl.load(query_scales + sequence * heads + head)
         grad_scale = tl.load(grad_scales + sequence * heads + head)
-        gain = query_scale * key_scale * (softmax_scale * LOG2_E)
-        masked_steps = tl.minimum((KEYS + QUERIES - 1) // QUERIES, steps) if CAUSAL else 0
-        for masked in tl.static_range(2 if CAUSAL else 1):
-            for step in range(0 if masked else masked_steps, masked_steps if masked else steps):
-                query = begin + step * QUERIES
-                column = query_start + query
-                first = head * query_tokens + column
-                exponents = product(key, queries.load([first, 0]), FORMAT) * gain - log_totals.load([head, column])
-                if masked:
-                    visible = tl.arange(0, QUERIES)[None, :] >= (position - query + tl.arange(0, KEYS))[:, None]
-                    exponents = tl.where(visible, exponents, float("-inf"))
-                shift = tl.maximum(tl.max(exponents, 1), _SMALLEST_EXPONENT) - LOG_LIMIT
-                weights, weight_scale = tl.exp2(exponents - shift[:, None]), tl.exp2(shift) * grad_scale
-                slopes = weights * (product(value, grads.load([first, 0]), FORMAT) - means.load([head, column]))
-                weight_codes = operand_order(narrow(weights, LIMIT, FORMAT, key.dtype))
-                slope_codes, slope_scale = _round_rows(slopes, LIMIT, FORMAT, key.dtype)
-                slope_scale *= weight_scale * query_scale
-                value_sums += product(weight_codes, grads_t.load([head * SIZE, column]), FORMAT) * weight_scale[:, None]
-                if PIN:
-                    value_sums = _computed_here(value_sums)
-                key_sums += product(slope_codes, queries_t.load([head * SIZE, column]), FORMAT) * slope_scale[:, None]
+        gain, first = query_scale * key_scale * (softmax_scale * LOG2_E), head * query_tokens
+        exponents = product(key, queries.load([first + begin, 0]), FORMAT) * gain - log_totals.load([head, begin])
+        if CAUSAL:
+            exponents = tl.where(tl.arange(0, TILE)[None, :] >= tl.arange(0, TILE)[:, None], exponents, float("-inf"))
+        centred = product(value, grads.load([first + begin, 0]), FORMAT) - means.load([head, begin])
+        # Without stages of its own, the loop would fetch ahead only what its products read.
+        for query in tl.range(begin, query_start + query_count, TILE, num_stages=2):
+            shift = tl.maximum(tl.max(exponents, 1), _SMALLEST_EXPONENT) - LOG_LIMIT
+            weights, weight_scale = tl.exp2(exponents - shift[:, None]), tl.exp2(shift) * grad_scale
+            weight_codes = operand_order(narrow(weights, LIMIT, FORMAT, key.dtype))
+            slope_codes, slope_scale = _round_rows(weights * centred, LIMIT, FORMAT, key.dtype)
+            slope_scale *= weight_scale * query_scale
+            value_sums += product(weight_codes, grads_t.load([head * SIZE, query]), FORMAT) * weight_scale[:, None]
+            if PIN:
+                value_sums = _computed_here(value_sums)
+            key_sums += product(slope_codes, queries_t.load([head * SIZE, query]), FORMAT) * slope_scale[:, None]
+            if PIN:
+                key_sums = _computed_here(key_sums)
+            after = query + TILE
+            exponents = product(key, queries.load([first + after, 0]), FORMAT) * gain - log_totals.load([head, after])
+            centred = product(value, grads.load([first + after, 0]), FORMAT) - means.load([head, after])
 
     key_sums *= tl.load(value_scales + sequence * key_heads + key_head) * softmax_scale
-    places, exists = places_of(grad_k, strides, table, at, key_head, KEYS, SIZE)
+    places, exists = places_of(grad_k, strides, table, at, key_head, TILE, SIZE)
     tl.store(places, key_sums.to(grad_k.dtype.element_ty), exists[:, None])
-    places, exists = places_of(grad_v, strides, table, at, key_head, KEYS, SIZE)
+    places, exists = places_of(grad_v, strides, table, at, key_head, TILE, SIZE)
     tl.store(places, value_sums.to(grad_v.dtype.element_ty), exists[:, None])

@@ -1,4 +1,9 @@
-"""Flash attention's forward pass, with FP8 operands in both products."""
+"""Flash attention's forward pass, with FP8 operands in both products.
+
+Here and in the backward pass, a loop's turn ends with the next tile's scores. Triton asks for a turn's tiles only as
+the turn before ends, so they arrive during the arithmetic that then comes first. And the one tile that needs a mask
+is scored before the loop.
+"""
 
 import math
 
@@ -8,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8.formats import largest
+from fp8.hardware import hardware_of
 from fp8.kernels.codes import format_name
 from fp8.training.kernels.heads import (
     TILE,
@@ -23,8 +29,11 @@ from fp8.training.kernels.heads import (
 from fp8.training.kernels.numbers import narrow
 from fp8.training.problem import FORWARD_KEYS, HeadScales, Problem, empty_heads
 
-# A program's queries, warps and stages. Two programs share a processor, so one's softmax runs beside the other's sums.
+# A program's queries, warps and stages.
 TILING = (64, 4, 2)
+# So few let three programs share a Hopper processor, where one's softmax runs beside the others' products.
+HOPPER_REGISTERS = 168
+_TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scales: HeadScales, problem: Problem) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -63,22 +72,24 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scales: HeadScales, problem: Problem
         FORWARD_KEYS,
         num_warps=warps,
         num_stages=stages,
+        **({"maxnreg": HOPPER_REGISTERS} if hardware_of(q.device).capability == 90 else {}),
     )
     return out, (query_table, key_table, log_totals, values.plain, values.scale, *queries, *keys)
 
 
 @triton.jit
-def key_range(
+def last_tile(
     position: tl.tensor, key_count: tl.tensor, CAUSAL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For the queries from `position` on: the first key tile that needs a mask, the keys' end, and each one's end."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where the last key tile of the queries from `position` on starts, and what each sees of it: one key at least."""
+    tl.static_assert(KEYS % QUERIES == 0)
     if CAUSAL:
-        whole, end = tl.minimum(position + 1, key_count), tl.minimum(position + QUERIES, key_count)
+        last = tl.minimum(position, key_count - 1) // KEYS * KEYS
         ends = tl.minimum(position + 1 + tl.arange(0, QUERIES), key_count)
     else:
-        whole, end = key_count, key_count
+        last = (key_count - 1) // KEYS * KEYS
         ends = key_count + tl.zeros((QUERIES,), tl.int32)
-    return whole // KEYS * KEYS, end, ends
+    return last, tl.arange(0, KEYS)[None, :] < (ends - last)[:, None]
 
 
 @triton.jit(do_not_specialize=["heads", "group"])
@@ -110,28 +121,25 @@ def _forward_kernel(
     at, head = query_tokens - (tl.program_id(0) // heads + 1) * QUERIES, tl.program_id(0) % heads
     sequence, position, key_start, key_count = locate(table, at)
     slot, key_head = sequence * heads + head, head // group
-    gain = tl.load(query_scales + slot) * tl.load(key_scales + slot // group) * score_scale
-    query = queries.load([head * query_tokens + at, 0])
-    masked_from, end, ends = key_range(position, key_count, CAUSAL, QUERIES, KEYS)
+    # Never zero, which would make NaN of a masked score.
+    gain = tl.maximum(tl.load(query_scales + slot) * tl.load(key_scales + slot // group) * score_scale, _TINY)
+    query, first_key = queries.load([head * query_tokens + at, 0]), key_head * key_tokens + key_start
+    last, visible = last_tile(position, key_count, CAUSAL, QUERIES, KEYS)
 
+    scores = tl.where(visible, product(query, keys.load([first_key + last, 0]), FORMAT), float("-inf"))
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     sums = tl.zeros((QUERIES, SIZE), tl.float32)
-    for masked in tl.static_range(2):
-        for key in range(masked_from if masked else 0, end if masked else masked_from, KEYS):
-            scores = product(query, keys.load([key_head * key_tokens + key_start + key, 0]), FORMAT)
-            factor = gain
-            if masked:
-                # Scaled before they are masked, since the gain can underflow to zero.
-                visible = tl.arange(0, KEYS)[None, :] < (ends - key)[:, None]
-                scores, factor = tl.where(visible, scores * gain, float("-inf")), 1.0
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
-            # The largest weight so far becomes the largest code. The total carries the same factor.
-            weights = tl.exp2(scores * factor + (LOG_LIMIT - new_peak)[:, None])
-            decay, peak = tl.exp2(peak - new_peak), new_peak
-            total = total * decay + tl.sum(weights, 1)
-            codes = operand_order(narrow(weights, LIMIT, FORMAT, query.dtype))
-            sums = sums * decay[:, None] + product(codes, values_t.load([key_head * SIZE, key_start + key]), FORMAT)
+    for done in range(0, last + KEYS, KEYS):
+        key = last - done
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
+        # The largest weight so far becomes the largest code. The total carries the same factor.
+        weights = tl.exp2(scores * gain + (LOG_LIMIT - new_peak)[:, None])
+        decay, peak = tl.exp2(peak - new_peak), new_peak
+        total = total * decay + tl.sum(weights, 1)
+        codes = operand_order(narrow(weights, LIMIT, FORMAT, query.dtype))
+        sums = sums * decay[:, None] + product(codes, values_t.load([key_head * SIZE, key_start + key]), FORMAT)
+        scores = product(query, keys.load([first_key + tl.maximum(key - KEYS, 0), 0]), FORMAT)
 
     places, exists = places_of(out, out_strides, table, at, head, QUERIES, SIZE)
     sums *= (tl.load(value_scales + slot // group) / total)[:, None]

@@ -19,7 +19,7 @@ from fp8.training.problem import Span
 
 TILE = 128
 _TILE = tl.constexpr(TILE)
-CAST_TOKENS, CAST_WARPS = 64, 8
+CAST_TOKENS, CAST_WARPS = 64, 4
 
 
 class Heads(NamedTuple):
@@ -179,10 +179,9 @@ def _head_cast_kernel(
     members, dims, wide_head = at + tl.arange(0, TOKENS), tl.arange(0, SIZE), head.to(tl.int64)
     plain += (wide_head * tokens + members)[:, None] * SIZE + dims[None, :]
     tl.store(plain, codes)
-    if x.dtype.element_ty.is_fp32():
-        # Read back, or the ptxas of Triton 3.6 garbles one byte in four as it transposes them.
-        tl.debug_barrier()
-        codes = tl.load(plain)
+    # Read back, or Triton rounds `x` a second time, and its ptxas in 3.6 garbles one in four codes of a float32 `x`.
+    tl.debug_barrier()
+    codes = tl.load(plain)
     tl.store(transposed + (wide_head * SIZE + dims)[:, None] * tokens + members[None, :], operand_order(codes.T))
     if out is not None:
         out_places, _ = places_of(out, out_strides, table, at, head, TOKENS, SIZE)

@@ -3,22 +3,24 @@
 import torch
 from torch import Tensor
 
+from fp8.hardware import hardware_of
 from fp8.kernels.rows import finish
 from fp8.product import Product
 from fp8.scaled_tensor import ScaledTensor
 
-# The row-wise kernel's extra time grows with the number of terms in a sum, and that of scaling afterwards does not.
-SCALE_AFTERWARDS_FROM = 8192
+# Scaling afterwards costs a launch and a pass over the result, whatever the number of terms in a sum.
+LONG_SUM, LARGE_RESULT = 8192, 4096 * 4096
 
 
 def matmul(a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     if a.scale.numel() == b.scale.numel() == 1:
-        if bias is not None and dtype == torch.float32:  # The library adds a bias to 16-bit results only.
-            return _scaled_mm(a, b, a.scale, b.scale, dtype).add_(bias)
         return _scaled_mm(a, b, a.scale, b.scale, dtype, bias)
-    if dtype == torch.bfloat16 and a.data.shape[1] < SCALE_AFTERWARDS_FROM:
-        return scaled_within(a, b, dtype, bias)
-    return scaled_afterwards(a, b, dtype, bias)
+    long = a.data.shape[1] >= LONG_SUM
+    if _cublas_scales_rows(a.data.device):
+        afterwards = long and dtype == torch.float32 and len(a.data) * len(b.data) >= LARGE_RESULT
+    else:  # torch's own kernel then does. It is slow on long sums, and sure to have only bfloat16 results.
+        afterwards = long or dtype != torch.bfloat16
+    return (scaled_afterwards if afterwards else scaled_within)(a, b, dtype, bias)
 
 
 def scaled_within(a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
@@ -32,6 +34,11 @@ def scaled_afterwards(a: ScaledTensor, b: ScaledTensor, dtype: torch.dtype, bias
     return finish(Product(sums[None], _row_scales(a), _row_scales(b), bias), dtype)
 
 
+def _cublas_scales_rows(device: torch.device) -> bool:
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    return hardware_of(device).capability == 90 and cuda >= (12, 9)
+
+
 def _row_scales(x: ScaledTensor) -> Tensor:
     return x.scale.expand(len(x.data), 1).contiguous()
 
@@ -39,5 +46,7 @@ def _row_scales(x: ScaledTensor) -> Tensor:
 def _scaled_mm(
     a: ScaledTensor, b: ScaledTensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
+    if bias is not None and dtype == torch.float32:  # The library adds a bias to 16-bit results only.
+        return _scaled_mm(a, b, a_scale, b_scale, dtype).add_(bias)
     bias = None if bias is None else bias.to(dtype)
     return torch._scaled_mm(a.data, b.data.T, a_scale, b_scale, bias, out_dtype=dtype, use_fast_accum=False)

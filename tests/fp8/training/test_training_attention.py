@@ -85,6 +85,29 @@ def test_the_kernels_match_the_emulation(device, sqnr, use_kernels, dtype, queri
     assert all(sqnr(*pair) >= 35 for pair in zip(found, wanted, strict=True)), list(map(sqnr, found, wanted))
 
 
+@pytest.mark.parametrize(("heads", "key_heads"), [(3, 3), (12, 6), pytest.param(32, 8, marks=ON_GPU)])
+def test_the_kernels_reach_every_head(assert_near_float64, use_kernels, heads, key_heads):
+    use_kernels()
+
+    assert_near_float64(operands(30, 30, 32, heads=heads, key_heads=key_heads), causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("kernels", [False, True])
+def test_a_sequence_is_not_spoiled_by_a_neighbour_of_nans(device, use_kernels, kernels, causal):
+    tensors, function = operands(192, 192, 32, heads=1, key_heads=1), partial(attention, causal=causal)
+    if kernels:
+        use_kernels()
+    alone = differentiate(function, [x[:, :, :128] for x in tensors], device)
+    for x in tensors:
+        x[:, :, 128:] = torch.nan
+
+    found = differentiate(partial(function, lengths=[128, 64]), tensors, device)
+
+    assert all(torch.equal(x[:, :, :128], wanted) for x, wanted in zip(found, alone, strict=True))
+    assert all(x[:, :, 128:].isnan().all() for x in found)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter can pretend")
 def test_the_kernels_are_right_in_e4m3fnuz(assert_near_float64, use_kernels, pretend, monkeypatch):
     from fp8.kernels import codes

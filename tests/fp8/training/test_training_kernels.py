@@ -54,8 +54,10 @@ def test_transpose_moves_every_code(device):
         ("matmul", "tensor", torch.bfloat16),
         ("matmul", "tensor", torch.float32),
         ("matmul", "row", torch.float16),
+        ("matmul", "row", torch.float32),
         pytest.param("scaled_within", "row", torch.bfloat16, marks=ON_GPU),
         pytest.param("scaled_afterwards", "row", torch.bfloat16, marks=ON_GPU),
+        pytest.param("scaled_afterwards", "row", torch.float16, marks=ON_GPU),
     ],
 )
 def test_products_scale_before_the_bias_and_sum_in_float32(device, sqnr, route, granularity, dtype):
