@@ -93,6 +93,8 @@ def _attend(
         attention_mask = _packed(attention_mask.expand(batch, *attention_mask.shape[1:]))
     if not getattr(module, "layer_idx", None):  # The first layer speaks for all, as this waits for the GPU.
         _require_kept_apart(attention_mask.lengths if attention_mask else [tokens] * batch, batch, options)
+    # The softmax ignores what all keys share, such as a bias, but it would use up their codes' precision.
+    key = key - key.detach().mean(2, keepdim=True)
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         # A single query follows its cached keys, and sees them all.

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, MistralConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, MistralConfig, Qwen2Config
 
 from fp8.training import AdamW, convert, register_attention, served_weights
 from fp8_loaders import from_pretrained
@@ -59,6 +59,15 @@ def test_a_model_attends_as_it_does_with_sdpa(device, sqnr, inputs):
 
     assert 23 <= sqnr(logits, wanted[0]) < 60  # Any closer, and it did not run in FP8.
     assert sqnr(grad, wanted[1]) >= 20
+
+
+def test_a_large_bias_of_the_keys_costs_no_precision(device, sqnr):
+    def run(attention):
+        model = decoder(attention, device, Qwen2Config, rope_theta=1e6)
+        model.model.layers[0].self_attn.k_proj.bias.data[15::16] = 100  # Where RoPE turns slowest.
+        return model(IDS.to(device)).logits
+
+    assert sqnr(run(register_attention()), run("sdpa")) >= 23
 
 
 def test_a_single_query_sees_the_whole_cache(sqnr):
