@@ -209,6 +209,16 @@ def test_the_stored_state_keeps_its_form():
     assert stored == {"version": 1, "seed": 3, "max_grad_norm": 2.0, "param_groups": [group]}
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+def test_a_tensors_scale_loads_in_either_stored_shape(shape):
+    model = convert(network(), "tensorwise")
+    AdamW(model)
+
+    model.load_state_dict(model.state_dict() | {"0.weight_scale": torch.full(shape, 0.25)})
+
+    assert served_weights(model)["0"].scale.tolist() == [[0.25]]
+
+
 def test_state_of_another_version_or_kind_is_refused():
     model = convert(network(), "delayed")
     wide = copy.deepcopy(model)
