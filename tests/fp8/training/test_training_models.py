@@ -41,10 +41,11 @@ def decoder(attention, device="cpu", family=LlamaConfig, vocab_size=64, **settin
         {},
         {"attention_mask": PADDED},
         {"attention_mask": PADDED, "position_ids": (PADDED.cumsum(1) - 1).masked_fill(PADDED == 0, 1)},
+        {"position_ids": PACKED},
         {"position_ids": PACKED, "cu_seq_lens_q": torch.tensor([0, 7, 24, 44, 48])},
         {"attention_mask": torch.block_diag(*torch.ones(2, 12, 12)).tril().bool()[None, None]},
     ],
-    ids=["plain", "padded", "padded-positions", "packed", "given"],
+    ids=["plain", "padded", "padded-positions", "packed", "packed-offsets", "given"],
 )
 def test_a_model_attends_as_it_does_with_sdpa(device, sqnr, inputs):
     real = PADDED.bool() if inputs.get("attention_mask") is PADDED else torch.ones_like(IDS).bool()
