@@ -10,9 +10,9 @@ from gpu_timing import limits_parser, microseconds, print_header, print_row, req
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from fp8 import kernels
-from fp8.batch import AttentionBatch, Span, attention_tables, upload
-from fp8.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.attention import attend
+from fp8.ops.attention.batch import AttentionBatch, Span, attention_tables, upload
+from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 # Sequences, tokens in each, and how many of those are new.
@@ -29,7 +29,7 @@ def time_ours(sequences: int, tokens: int, new: int, fp8: bool, device: torch.de
     spans = [Span(tokens - new, new, array("i", held)) for held in pages.tolist()]
     batch = AttentionBatch(spans, **upload(attention_tables(spans, sequences if new == 1 else 0, KV_HEADS), device))
     queries = torch.randn(sequences * new, HEADS, HEAD_SIZE, dtype=torch.bfloat16, device=device)
-    return microseconds(lambda: kernels.attend(queries, cache, batch, None, None))
+    return microseconds(lambda: attend(queries, cache, batch, None, None))
 
 
 def time_torch(sequences: int, tokens: int, new: int, backend: SDPBackend, device: torch.device) -> float:

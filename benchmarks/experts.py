@@ -6,8 +6,11 @@ Weights are random, with block scales, and so is the routing. The limit is the t
 import torch
 from gpu_timing import limits_parser, microseconds, print_header, print_row, require_gpu
 
-from fp8 import fp8_quantize, kernels
-from fp8.routing import Routing
+from fp8 import fp8_quantize
+from fp8.matmul.routing import Routing
+from fp8.numbers.rows import finish, quantize
+from fp8.ops.activations import swiglu
+from fp8.ops.routing import route
 from fp8_loaders.weights import LinearWeights
 from fp8_server.model.projection import Execution, Projection, build_projection
 
@@ -29,9 +32,9 @@ class Layer:
         self.down = random_stack(HIDDEN, INNER, "down", device)
 
     def run(self, x: torch.Tensor) -> Routing:
-        routing = kernels.route(self.router.multiply(x), CHOICES, renormalize=True)
-        gate_up = self.gate_up.multiply(kernels.quantize(x, self.gate_up.rounding), routing)
-        kernels.finish(self.down.multiply(kernels.swiglu(gate_up, x.dtype, self.down.rounding), routing), x.dtype)
+        routing = route(self.router.multiply(x), CHOICES, renormalize=True)
+        gate_up = self.gate_up.multiply(quantize(x, self.gate_up.rounding), routing)
+        finish(self.down.multiply(swiglu(gate_up, x.dtype, self.down.rounding), routing), x.dtype)
         return routing
 
 

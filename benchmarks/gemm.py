@@ -11,8 +11,9 @@ from gpu_timing import limits_parser, microseconds, print_header, print_row, req
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fp8 import Fp8Linear, fp8_quantize, kernels
-from fp8.linear import BoundLinear
+from fp8 import Fp8Linear, fp8_quantize
+from fp8.matmul.linear import BoundLinear
+from fp8.numbers.rows import quantize
 
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 SCHEMES = {"row": ("row", "row"), "block": ((128, 128), (1, 128))}
@@ -48,7 +49,7 @@ def main() -> None:
     for rows in args.rows:
         inputs = [torch.randn(rows, cols, dtype=torch.bfloat16, device=device) for _, cols in SHAPES]
         columns = [
-            [partial(fp8.multiply, kernels.quantize(x, fp8.rounding)) for fp8, x in zip(layers, inputs, strict=False)]
+            [partial(fp8.multiply, quantize(x, fp8.rounding)) for fp8, x in zip(layers, inputs, strict=False)]
             for layers in contenders
         ]
         columns.append([partial(linear, x, weight) for x, weight in zip(inputs, weights, strict=True)])

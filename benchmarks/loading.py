@@ -21,12 +21,12 @@ import torch
 from safetensors.torch import load_file
 from synthetic_checkpoint import write_checkpoint
 
-from fp8_loaders.checkpoint import open_checkpoint
 from fp8_loaders.errors import CheckpointError
-from fp8_loaders.headers import read_headers
+from fp8_loaders.files.checkpoint import open_checkpoint
+from fp8_loaders.files.headers import read_headers
 from fp8_loaders.load import load_weights
 from fp8_loaders.placement import resolve_device
-from fp8_loaders.plan import LoadPlan, plan_load
+from fp8_loaders.plan.load_plan import LoadPlan, plan_load
 from fp8_server.model.config import read_config
 from fp8_server.model.layout import decoder_layout
 

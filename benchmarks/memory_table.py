@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from synthetic_checkpoint import LLAMA_8B, QWEN3_30B_A3B
 
-from fp8_loaders.checkpoint import open_checkpoint
-from fp8_loaders.plan import plan_load
+from fp8_loaders.files.checkpoint import open_checkpoint
+from fp8_loaders.plan.load_plan import plan_load
 from fp8_server.model.config import read_config
 from fp8_server.model.layout import decoder_layout
 from fp8_server.model.sharding import shard

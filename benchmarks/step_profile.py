@@ -11,9 +11,9 @@ import torch
 from gpu_timing import print_header, print_row, require_gpu
 from torch.profiler import ProfilerActivity, profile
 
-from fp8_server.engine.engine import Engine
 from fp8_server.engine.messages import Request
 from fp8_server.engine.options import EngineOptions
+from fp8_server.engine.run.engine import Engine
 
 # Requests, prompt tokens, and decode steps to profile. With none, it is the prefill that is profiled.
 CASES = ((1, 640, 8), (32, 1152, 8), (256, 1152, 4), (32, 8320, 4), (1, 8192, 0))

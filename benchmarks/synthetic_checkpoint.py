@@ -13,7 +13,7 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch import Tensor
 
 from fp8 import fp8_quantize
-from fp8_loaders.layout import LinearSlot
+from fp8_loaders.plan.layout import LinearSlot
 from fp8_server.model.config import read_config
 from fp8_server.model.layout import decoder_layout
 

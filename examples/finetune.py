@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fp8 import training
-from fp8_loaders.checkpoint import Checkpoint, open_checkpoint
 from fp8_loaders.export.staging import staged_folder
 from fp8_loaders.export.writer import CheckpointWriter
+from fp8_loaders.files.checkpoint import Checkpoint, open_checkpoint
 from fp8_loaders.weights import LinearWeights
 from fp8_server.model.config import read_config
 from fp8_server.quality.documents import read_text

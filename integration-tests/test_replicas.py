@@ -100,7 +100,7 @@ def engines(cluster):
     found = []
     for process in cluster.processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "fp8_server.engine.process" in " ".join(process.cmdline()):
+            if "fp8_server.engine.workers.process" in " ".join(process.cmdline()):
                 found.append(process)
     return found
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fp8 import hardware
-from fp8.dispatch import forget_choices
+from fp8.matmul.dispatch import forget_choices
+from fp8.numbers import hardware
 
 if not torch.cuda.is_available():
     # Read when a kernel is defined, so it must be set before any kernel module is imported.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8.formats import FP8_DTYPES
-from fp8.quantize import fp8_quantize
+from fp8.numbers.formats import FP8_DTYPES
+from fp8.numbers.quantize import fp8_quantize
 from fp8.training import ops
 from fp8.training.linear import TrainingLinear
 from fp8.training.state import STATE_VERSION, require_known_version

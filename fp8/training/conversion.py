@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from fp8.scaled_tensor import ScaledTensor
+from fp8.numbers.scaled_tensor import ScaledTensor
 from fp8.training.emulation.products import ALIGNMENT
 from fp8.training.linear import TrainingLinear
 from fp8.training.ops import require_trainable_dtype

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fp8.quantize import require_usable_scale
+from fp8.numbers.quantize import require_usable_scale
 from fp8.training import ops
 from fp8.training.problem import HEAD_SIZES, HeadScales, Problem, Span
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from fp8.formats import FP8_DTYPES
-from fp8.quantize import fp8_quantize
-from fp8.scaled_tensor import Granularity, ScaledTensor
+from fp8.numbers.formats import FP8_DTYPES
+from fp8.numbers.quantize import fp8_quantize
+from fp8.numbers.scaled_tensor import Granularity, ScaledTensor
 from fp8.training import ops
 from fp8.training.history import History, Role
 from fp8.training.recipes import Recipe

@@ -5,9 +5,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fp8.formats import E4M3, E4M3_FNUZ
-from fp8.hardware import hardware_of
-from fp8.scaled_tensor import ScaledTensor
+from fp8.numbers.formats import E4M3, E4M3_FNUZ
+from fp8.numbers.hardware import hardware_of
+from fp8.numbers.scaled_tensor import ScaledTensor
 from fp8.training import emulation
 from fp8.training.problem import HeadScales, Problem
 from fp8.training.update import Step, Tensors

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fp8.formats import E4M3, E5M2
+from fp8.numbers.formats import E4M3, E5M2
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fp8 import ScaledTensor
 from fp8_loaders.errors import CheckpointError
-from fp8_loaders.fusion import ProductPlan
+from fp8_loaders.files.reader import Transfer, read_into
 from fp8_loaders.memory import format_bytes, free_bytes
-from fp8_loaders.plan import LoadPlan
-from fp8_loaders.reader import Transfer, read_into
+from fp8_loaders.plan.fusion import ProductPlan
+from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_loaders.weights import KvScales, LinearWeights, LoadedWeights
 
 _SCALE_ALIGNMENT = 64  # In floats. 256 bytes, as a tensor of its own would have.

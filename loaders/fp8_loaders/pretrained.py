@@ -17,13 +17,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from fp8 import Fp8Linear, ScaledTensor
-from fp8_loaders.checkpoint import Checkpoint, open_checkpoint
 from fp8_loaders.errors import CheckpointError
-from fp8_loaders.layout import LinearSlot, ModelLayout
+from fp8_loaders.files.checkpoint import Checkpoint, open_checkpoint
+from fp8_loaders.files.settings import Settings
 from fp8_loaders.load import load_weights
 from fp8_loaders.placement import choose_dtype, resolve_device
-from fp8_loaders.plan import plan_load, read_contents
-from fp8_loaders.settings import Settings
+from fp8_loaders.plan.layout import LinearSlot, ModelLayout
+from fp8_loaders.plan.load_plan import plan_load, read_contents
 from fp8_loaders.weights import LinearWeights
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8 import ScaledTensor
-from fp8.scaled_tensor import Granularity
+from fp8.numbers.scaled_tensor import Granularity
 
 
 class SharedInput(NamedTuple):

@@ -12,10 +12,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fp8_server.engine.engine import Engine
+from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_server.engine.messages import Request, Sampling, Token
 from fp8_server.engine.options import EngineOptions
-from fp8_server.engine.text import Detokenizer, load_tokenizer
+from fp8_server.engine.run.engine import Engine
+from fp8_server.text.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,8 +16,8 @@ from fp8_server.api.app import create_app
 from fp8_server.api.jobs import Vocabulary
 from fp8_server.api.service import Service
 from fp8_server.cli.serve import SetUp, ensure_writable_kernel_cache, set_up_from
-from fp8_server.engine.grammar import enlarge_thread_stacks
-from fp8_server.engine.launch import engine_processes
+from fp8_server.engine.run.grammar import enlarge_thread_stacks
+from fp8_server.engine.workers.launch import engine_processes
 
 __all__ = ["build"]
 

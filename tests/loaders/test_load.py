@@ -13,12 +13,13 @@ from safetensors.torch import save_file
 from checkpoints import CHECKPOINTS, NAMES
 from exports import E4M3, ROW, TENSOR, Draft, K, Q, V, block_scales, spread, to_codes
 from fp8 import ScaledTensor
-from fp8_loaders import load, reader
-from fp8_loaders.checkpoint import open_checkpoint
+from fp8_loaders import load
 from fp8_loaders.errors import CheckpointError
-from fp8_loaders.layout import LinearSlot, ModelLayout
+from fp8_loaders.files import reader
+from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.load import load_weights
-from fp8_loaders.plan import plan_load
+from fp8_loaders.plan.layout import LinearSlot, ModelLayout
+from fp8_loaders.plan.load_plan import plan_load
 from loading import plan_of, raw, weights_of
 from variants import VARIANTS
 
@@ -167,11 +168,12 @@ def test_a_file_that_shrinks_after_planning_is_an_error_and_not_a_crash(tmp_path
 def test_opening_needs_no_torch_and_loading_no_transformers():
     script = f"""
 import sys
-from fp8_loaders.checkpoint import open_checkpoint
+from fp8_loaders.files.checkpoint import open_checkpoint
 checkpoint = open_checkpoint({str(CHECKPOINTS / "ct-static")!r})
 assert "torch" not in sys.modules
 import torch
-from fp8_loaders import load, plan
+from fp8_loaders import load
+from fp8_loaders.plan import load_plan as plan
 from fp8_server.model import config, layout, rope, summary
 planned = plan.plan_load(checkpoint, layout.decoder_layout(config.read_config(checkpoint.config)))
 load.load_weights(planned, torch.device("cpu"), torch.bfloat16)

@@ -10,14 +10,22 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fp8 import Fp8Linear, dispatch, fp8_quantize, hardware, kernels
-from fp8.experts import ExpertProduct
-from fp8.linear import BoundLinear
-from fp8.product import Product
-from fp8.reference import Norm
+from fp8 import Fp8Linear, fp8_quantize
+from fp8.matmul import dispatch
+from fp8.matmul.experts import ExpertProduct
+from fp8.matmul.linear import BoundLinear
+from fp8.numbers import hardware
+from fp8.numbers.kernels import rows as row_kernel
+from fp8.numbers.product import Product
+from fp8.ops.activations import kernel as activation_kernel
+from fp8.ops.attention import kernel as attention_kernel
+from fp8.ops.norms import Norm
+from fp8.ops.norms import kernel as norm_kernel
+from fp8.ops.rope import kernel as rope_kernel
+from fp8.ops.routing import kernel as routing_kernel
 from fp8_server.engine.messages import Sampling
-from fp8_server.engine.sampling import kernels as sampling
-from fp8_server.engine.sampling.rules import Rules
+from fp8_server.engine.run.sampling import kernels as sampling
+from fp8_server.engine.run.sampling.rules import Rules
 from numerics import E4M3, E5M2, FNUZ, GPUS, randn
 from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
 
@@ -66,18 +74,18 @@ def products_and_rows():
         weight = fp8_quantize(randn(512, 1024), granularity=granularity, dtype=dtype)
         layer = BoundLinear(Fp8Linear(weight, randn(512), backend="triton", **options), BF16)
         for rows in row_counts:
-            product = layer.multiply(kernels.quantize(randn(rows, 1024).to(BF16), layer.rounding))
+            product = layer.multiply(row_kernel.quantize(randn(rows, 1024).to(BF16), layer.rounding))
         if dtype == E4M3:
-            kernels.swiglu(product, BF16, layer.rounding)
-            kernels.add_norm(randn(rows, 512).to(BF16), product, Norm(randn(512).to(BF16), 1e-5), layer.rounding)
+            activation_kernel.swiglu(product, BF16, layer.rounding)
+            norm_kernel.add_norm(randn(rows, 512).to(BF16), product, Norm(randn(512).to(BF16), 1e-5), layer.rounding)
 
 
 def experts():
     stack, x = randn(4 * 256, 512), randn(200, 512).to(BF16)
     layer = Fp8Linear(fp8_quantize(stack, granularity=(128, 128)), activations=(1, 128), backend="triton")
-    routing = kernels.route(Product(randn(1, 200, 4)), 2, True)
+    routing = routing_kernel.route(Product(randn(1, 200, 4)), 2, True)
     for product in (ExpertProduct.fp8(layer, 4, None, BF16), ExpertProduct.dense(stack.to(BF16), 4, "triton")):
-        product.multiply(kernels.quantize(x, product.rounding), routing, weighted=True)
+        product.multiply(row_kernel.quantize(x, product.rounding), routing, weighted=True)
 
 
 def attention():
@@ -88,8 +96,8 @@ def attention():
             cache, batch = poisoned_cache(kind, pages, 2, size, BF16, CPU), batch_of(spans, 2, CPU)
             qkv = Product(randn(1, len(batch.slots), 12 * size).to(BF16))
             norms = (Norm(randn(size).to(BF16), 1e-6),) * 2 if window else None
-            queries = kernels.rope_append(qkv, random_rotary(64, size, CPU), norms, cache, batch)
-            kernels.attend(queries, cache, batch, window, rounding)
+            queries = rope_kernel.rope_append(qkv, random_rotary(64, size, CPU), norms, cache, batch)
+            attention_kernel.attend(queries, cache, batch, window, rounding)
 
 
 def sampler():

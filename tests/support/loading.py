@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fp8 import Fp8Linear, ScaledTensor
-from fp8_loaders.checkpoint import open_checkpoint
 from fp8_loaders.errors import CheckpointError
+from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.load import load_weights
-from fp8_loaders.plan import plan_load
+from fp8_loaders.plan.load_plan import plan_load
 from fp8_server.model.config import read_config
 from fp8_server.model.layout import decoder_layout
 

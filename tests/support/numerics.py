@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fp8.hardware import Hardware
+from fp8.numbers.hardware import Hardware
 
 E4M3, FNUZ, E5M2 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
 GPUS = {

@@ -5,8 +5,8 @@ from array import array
 
 import torch
 
-from fp8.batch import AttentionBatch, Span, attention_tables, upload
-from fp8.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.attention.batch import AttentionBatch, Span, attention_tables, upload
+from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 from numerics import randn
 
 

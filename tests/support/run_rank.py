@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fp8_server.engine.engine import Engine
 from fp8_server.engine.messages import Request
 from fp8_server.engine.options import EngineOptions, Rendezvous
-from fp8_server.engine.process import exit_now
-from fp8_server.engine.start import follow
+from fp8_server.engine.run.engine import Engine
+from fp8_server.engine.workers.process import exit_now
+from fp8_server.engine.workers.start import follow
 
 if __name__ == "__main__":
     folder, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])

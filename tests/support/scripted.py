@@ -24,10 +24,10 @@ from pathlib import Path
 
 from tokenizers import AddedToken
 
-from fp8_server.engine.grammar import GrammarError, Grammars
+from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_server.engine.messages import Failure, Logprobs, StepReport, Token
 from fp8_server.engine.options import EngineInfo
-from fp8_server.engine.text import load_tokenizer
+from fp8_server.engine.run.grammar import GrammarError, Grammars
 
 BYTE_LEVEL = Path(__file__).parent.parent / "checkpoints" / "base-bf16"
 SERVE = (sys.executable, __file__, "serve")

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fp8.formats import largest, widen
-from fp8.quantize import scale_from_absmax
+from fp8.numbers.formats import largest, widen
+from fp8.numbers.quantize import scale_from_absmax
 from fp8.training.update import MIXERS, Step, Tensors, spacing_of
 
 

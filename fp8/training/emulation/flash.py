@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fp8.formats import largest, widen
-from fp8.quantize import quantize_unchecked
+from fp8.numbers.formats import largest, widen
+from fp8.numbers.quantize import quantize_unchecked
 from fp8.training.problem import (
     BACKWARD_KEYS,
     BACKWARD_QUERIES,

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fp8.formats import largest, widen
-from fp8.quantize import quantize_unchecked, scale_from_absmax
-from fp8.scaled_tensor import Granularity, ScaledTensor
+from fp8.numbers.formats import largest, widen
+from fp8.numbers.quantize import quantize_unchecked, scale_from_absmax
+from fp8.numbers.scaled_tensor import Granularity, ScaledTensor
 
 ALIGNMENT = 16  # The libraries' FP8 products take rows of a multiple of so many codes.
 

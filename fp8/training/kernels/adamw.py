@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8.formats import largest
-from fp8.kernels.codes import as_argument, format_name, scale_for, widen
+from fp8.numbers.formats import largest
+from fp8.numbers.kernels.codes import as_argument, format_name, scale_for, widen
 from fp8.training.kernels.numbers import narrow, raise_to
 from fp8.training.update import MIXERS, Step, Tensors, spacing_of
 

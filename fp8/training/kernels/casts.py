@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8.formats import largest
-from fp8.kernels.codes import as_argument, encode, format_name, scale_for
-from fp8.scaled_tensor import ScaledTensor
+from fp8.numbers.formats import largest
+from fp8.numbers.kernels.codes import as_argument, encode, format_name, scale_for
+from fp8.numbers.scaled_tensor import ScaledTensor
 from fp8.training.emulation.products import ALIGNMENT
 from fp8.training.kernels.numbers import raise_to
 

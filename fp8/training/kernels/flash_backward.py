@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp8.formats import largest
-from fp8.hardware import hardware_of
-from fp8.kernels.codes import format_name
+from fp8.numbers.formats import largest
+from fp8.numbers.hardware import hardware_of
+from fp8.numbers.kernels.codes import format_name
 from fp8.training.kernels.flash_forward import last_tile
 from fp8.training.kernels.heads import (
     Heads,

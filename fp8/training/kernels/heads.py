@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp8.formats import largest
-from fp8.kernels.codes import as_argument, encode, format_name, scale_for, widen
+from fp8.numbers.formats import largest
+from fp8.numbers.kernels.codes import as_argument, encode, format_name, scale_for, widen
 from fp8.training.kernels.numbers import raise_to
 from fp8.training.problem import Span
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fp8.hardware import hardware_of
-from fp8.kernels.rows import finish
-from fp8.product import Product
-from fp8.scaled_tensor import ScaledTensor
+from fp8.numbers.hardware import hardware_of
+from fp8.numbers.kernels.rows import finish
+from fp8.numbers.product import Product
+from fp8.numbers.scaled_tensor import ScaledTensor
 
 # Scaling afterwards costs a launch and a pass over the result, whatever the number of terms in a sum.
 LONG_SUM, LARGE_RESULT = 8192, 4096 * 4096

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8.kernels.codes import encode
+from fp8.numbers.kernels.codes import encode
 
 
 @triton.jit

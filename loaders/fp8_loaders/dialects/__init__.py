@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fp8_loaders.checkpoint import Checkpoint
 from fp8_loaders.dialects import compressed_tensors, modelopt, quark, torchao, transformers_fp8
 from fp8_loaders.dialects.description import USE_FP8, Dialect
-from fp8_loaders.settings import Settings
+from fp8_loaders.files.checkpoint import Checkpoint
+from fp8_loaders.files.settings import Settings
 
 
 def read_dialect(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> Dialect:

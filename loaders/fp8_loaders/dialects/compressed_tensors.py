@@ -2,10 +2,10 @@
 
 import re
 
-from fp8.scaled_tensor import Granularity
+from fp8.numbers.scaled_tensor import Granularity
 from fp8_loaders.dialects.description import EVERY_MODULE, USE_FP8, Dialect, Scheme, exactly, regex
 from fp8_loaders.errors import CheckpointError
-from fp8_loaders.settings import Settings
+from fp8_loaders.files.settings import Settings
 
 NAME = "compressed-tensors"
 _FORMATS = ("float-quantized", "naive-quantized", "mixed-precision", "dense")

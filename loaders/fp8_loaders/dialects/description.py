@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from fp8.scaled_tensor import Granularity
+from fp8.numbers.scaled_tensor import Granularity
 from fp8_loaders.errors import CheckpointError
 
 EVERY_MODULE = re.compile("")

@@ -1,7 +1,7 @@
 """NVIDIA ModelOpt, described in config.json or only in hf_quant_config.json."""
 
 from fp8_loaders.dialects.description import EVERY_MODULE, USE_FP8, Dialect, Scheme, exactly
-from fp8_loaders.settings import Settings
+from fp8_loaders.files.settings import Settings
 
 _ALGORITHMS = {
     "FP8": Scheme("tensor", "tensor", static=True),

@@ -5,10 +5,10 @@ from fnmatch import translate
 
 import torch
 
-from fp8.formats import E4M3, E5M2
-from fp8.scaled_tensor import Granularity
+from fp8.numbers.formats import E4M3, E5M2
+from fp8.numbers.scaled_tensor import Granularity
 from fp8_loaders.dialects.description import EVERY_MODULE, USE_FP8, Dialect, Scheme
-from fp8_loaders.settings import Settings
+from fp8_loaders.files.settings import Settings
 
 _FORMATS = {"fp8_e4m3": E4M3, "fp8_e5m2": E5M2}
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fp8.formats import FP8_DTYPES
-from fp8.scaled_tensor import Granularity
+from fp8.numbers.formats import FP8_DTYPES
+from fp8.numbers.scaled_tensor import Granularity
 from fp8_loaders.dialects.description import USE_FP8, Dialect, Scheme, exactly
-from fp8_loaders.settings import Settings, parse_json
+from fp8_loaders.files.settings import Settings, parse_json
 
 
 def describe(config: Settings, metadata: Mapping[str, Any]) -> Dialect:

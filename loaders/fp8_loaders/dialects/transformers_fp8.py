@@ -1,7 +1,7 @@
 """`quant_method: fp8`, which three exporters share, and `fbgemm_fp8`."""
 
 from fp8_loaders.dialects.description import EVERY_MODULE, USE_FP8, Dialect, Scheme
-from fp8_loaders.settings import Settings
+from fp8_loaders.files.settings import Settings
 
 
 def describe_fp8(config: Settings) -> Dialect:

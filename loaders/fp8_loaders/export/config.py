@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fp8.formats import E4M3
-from fp8.scaled_tensor import Granularity
+from fp8.numbers.formats import E4M3
+from fp8.numbers.scaled_tensor import Granularity
 from fp8_loaders.dialects.compressed_tensors import NAME
 from fp8_loaders.dialects.description import Scheme
 from fp8_loaders.export.staging import ExportError

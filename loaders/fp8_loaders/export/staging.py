@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fp8_loaders.checkpoint import TEMPLATE_FOLDER
 from fp8_loaders.errors import printable
+from fp8_loaders.files.checkpoint import TEMPLATE_FOLDER
 
 
 class ExportError(ValueError):

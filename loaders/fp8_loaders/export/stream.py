@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from fp8 import ScaledTensor
-from fp8.scale_search import quantize_searching
+from fp8.numbers.scale_search import quantize_searching
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.export.writer import CheckpointWriter
-from fp8_loaders.headers import StoredTensor
-from fp8_loaders.linear_plan import LinearPlan
-from fp8_loaders.plan import LoadPlan
+from fp8_loaders.files.headers import StoredTensor
+from fp8_loaders.files.reader import read_tensor
+from fp8_loaders.plan.linears import LinearPlan
+from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_loaders.progress import Track, untracked
-from fp8_loaders.reader import read_tensor
 from fp8_loaders.weights import KvScales, LinearWeights
 
 

@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fp8 import ScaledTensor
-from fp8_loaders.checkpoint import Checkpoint
 from fp8_loaders.dialects.description import Scheme
 from fp8_loaders.export.config import quantization_config, require_expressible
 from fp8_loaders.export.staging import ExportError
-from fp8_loaders.headers import INDEX
-from fp8_loaders.linear_plan import OUTPUT_LAYER
+from fp8_loaders.files.checkpoint import Checkpoint
+from fp8_loaders.files.headers import INDEX
+from fp8_loaders.plan.linears import OUTPUT_LAYER
 from fp8_loaders.weights import KvScales, LinearWeights
 
 SHARD_BYTES = 10**9

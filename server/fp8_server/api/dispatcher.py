@@ -11,7 +11,7 @@ from fp8_server.api.jobs import Choice, Job, Piece, Vocabulary
 from fp8_server.api.metrics import Metrics
 from fp8_server.api.settings import Settings
 from fp8_server.engine.messages import StepReport
-from fp8_server.engine.process import EngineProcess
+from fp8_server.engine.workers.process import EngineProcess
 
 
 class Generation:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_server.api.stops import DroppedStops, KeptStops
 from fp8_server.engine.messages import Logprobs, Request, Sampling, Token
-from fp8_server.engine.text import Detokenizer, load_tokenizer
+from fp8_server.text.detokenizer import Detokenizer
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 

@@ -17,8 +17,8 @@ from fp8_server.api.connections import protocol_for
 from fp8_server.api.jobs import Vocabulary
 from fp8_server.api.service import Service
 from fp8_server.api.settings import Settings
-from fp8_server.engine.grammar import enlarge_thread_stacks
-from fp8_server.engine.process import EngineProcess
+from fp8_server.engine.run.grammar import enlarge_thread_stacks
+from fp8_server.engine.workers.process import EngineProcess
 
 logger = logging.getLogger(__name__)
 

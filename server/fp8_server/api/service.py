@@ -21,7 +21,7 @@ from fp8_server.api.settings import Settings, installed_version
 from fp8_server.api.templates import ChatTemplates
 from fp8_server.engine.messages import Sampling
 from fp8_server.engine.options import EngineInfo
-from fp8_server.engine.process import EngineProcess
+from fp8_server.engine.workers.process import EngineProcess
 
 logger = logging.getLogger(__name__)
 

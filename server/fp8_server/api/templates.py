@@ -11,8 +11,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from fp8_loaders.files.tokenizer import read_json_object
 from fp8_server.api.errors import template_error
-from fp8_server.engine.text import read_json_object
 
 Message = dict[str, Any]
 

@@ -50,10 +50,10 @@ def inspect(
 
 
 def _summary(options: EngineOptions, ranks: int) -> dict[str, Any]:
-    from fp8_loaders.checkpoint import open_checkpoint
     from fp8_loaders.errors import Problems
+    from fp8_loaders.files.checkpoint import open_checkpoint
     from fp8_loaders.memory import format_bytes, free_bytes
-    from fp8_loaders.plan import plan_load, read_contents
+    from fp8_loaders.plan.load_plan import plan_load, read_contents
     from fp8_server.model.config import read_config
     from fp8_server.model.layout import decoder_layout
     from fp8_server.model.placement import resolve_device, resolve_dtype

@@ -18,8 +18,8 @@ import typer
 from fp8_server.api.settings import Settings
 from fp8_server.cli import flags, logs, tgi_flags
 from fp8_server.cli.flags import count, option
-from fp8_server.engine import launch
 from fp8_server.engine.options import EngineOptions, Rendezvous
+from fp8_server.engine.workers import launch
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp8_loaders.errors import CheckpointError, Problems
-from fp8_loaders.settings import Settings
+from fp8_loaders.files.settings import Settings
 
 LARGEST_HEAD_SIZE = 256
 _MOST_LAYERS = 4096

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8.batch import AttentionBatch
-from fp8.kv_cache import KvCache, page_bytes
-from fp8.ops import Ops, ops_for
-from fp8.product import Product
-from fp8.reference import Norm
-from fp8.rounding import Activations
+from fp8.numbers.product import Product
+from fp8.numbers.rounding import Activations
+from fp8.numbers.rows import finish, quantize
+from fp8.ops.activations import swiglu
+from fp8.ops.attention import attend
+from fp8.ops.attention.batch import AttentionBatch
+from fp8.ops.attention.kv_cache import KvCache, page_bytes
+from fp8.ops.norms import Norm, add_norm
+from fp8.ops.rope import rope_append
+from fp8.ops.routing import route
 from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.config import DecoderConfig, ExpertsConfig
 from fp8_server.model.layout import EMBEDDINGS
@@ -34,24 +38,24 @@ class Layer:
     experts: ExpertsConfig | None
 
     def before_attention(
-        self, ops: Ops, residual: Tensor, update: Product | None, rotary: Tensor, cache: KvCache, batch: AttentionBatch
+        self, residual: Tensor, update: Product | None, rotary: Tensor, cache: KvCache, batch: AttentionBatch
     ) -> Tensor:
         """Add the previous layer's `update` to `residual`, cache the keys and values, and return the queries."""
-        x = ops.add_norm(residual, update, self.attention_norm, self.qkv.rounding)
-        return ops.rope_append(self.qkv.multiply(x), rotary, self.qk_norms, cache, batch)
+        x = add_norm(residual, update, self.attention_norm, self.qkv.rounding)
+        return rope_append(self.qkv.multiply(x), rotary, self.qk_norms, cache, batch)
 
-    def after_attention(self, ops: Ops, residual: Tensor, attended: Activations) -> Product:
+    def after_attention(self, residual: Tensor, attended: Activations) -> Product:
         """Add attention's output to `residual`, and return the MLP's, which is still to be added."""
         update, routing = self.output.multiply(attended), None
         if self.router and self.experts:
-            plain = ops.add_norm(residual, update, self.mlp_norm, None)
+            plain = add_norm(residual, update, self.mlp_norm, None)
             assert isinstance(plain, Tensor)
-            scores = self.router.multiply(ops.quantize(plain, self.router.rounding))
-            routing = ops.route(scores, self.experts.choices, self.experts.renormalize)
-            x = ops.quantize(plain, self.gate_up.rounding)
+            scores = self.router.multiply(quantize(plain, self.router.rounding))
+            routing = route(scores, self.experts.choices, self.experts.renormalize)
+            x = quantize(plain, self.gate_up.rounding)
         else:
-            x = ops.add_norm(residual, update, self.mlp_norm, self.gate_up.rounding)
-        gated = ops.swiglu(self.gate_up.multiply(x, routing), residual.dtype, self.down.rounding)
+            x = add_norm(residual, update, self.mlp_norm, self.gate_up.rounding)
+        gated = swiglu(self.gate_up.multiply(x, routing), residual.dtype, self.down.rounding)
         return self.down.multiply(gated, routing)
 
 
@@ -88,7 +92,7 @@ class Decoder:
         self.config = config
         self._final_norm = Norm(weights.tensors["model.norm.weight"], config.norm_eps)
         self.device, self.dtype = self._final_norm.weight.device, how.dtype
-        self._ops, self._ranks = ops_for(self.device), how.ranks
+        self._ranks = how.ranks
         self._rotary = rotary_table(config, positions).to(self.device)
         self.layers = [build_layer(config, weights, index, how) for index in range(config.layers)]
         self._embeddings = weights.tensors.get(EMBEDDINGS)
@@ -100,7 +104,6 @@ class Decoder:
         self, token_ids: Tensor, batch: AttentionBatch, caches: Sequence[KvCache], wanted: Tensor | None = None
     ) -> Tensor:
         """Append the tokens to the caches, and return the final hidden states of the `wanted` rows, or of all."""
-        ops = self._ops
         if self._embeddings is None:
             residual = torch.empty(token_ids.shape[0], self.config.hidden_size, dtype=self.dtype, device=self.device)
         else:
@@ -109,26 +112,26 @@ class Decoder:
             self._ranks.from_first(residual)
         update: Product | None = None
         for layer, cache in zip(self.layers, caches, strict=True):
-            queries = layer.before_attention(ops, residual, update, self._rotary, cache, batch)
+            queries = layer.before_attention(residual, update, self._rotary, cache, batch)
             if wanted is None or layer is not self.layers[-1]:
-                x = ops.attend(queries, cache, batch, layer.window, layer.output.rounding)
+                x = attend(queries, cache, batch, layer.window, layer.output.rounding)
             elif len(wanted):
                 # The last keys and values are cached, so nothing more depends on the other rows.
-                attended = ops.attend(queries, cache, batch, layer.window, None)
+                attended = attend(queries, cache, batch, layer.window, None)
                 assert isinstance(attended, Tensor)
-                x, residual = ops.quantize(attended[wanted], layer.output.rounding), residual[wanted]
+                x, residual = quantize(attended[wanted], layer.output.rounding), residual[wanted]
             else:
                 return residual[:0]
-            update = layer.after_attention(ops, residual, x)
-        hidden = ops.add_norm(residual, update, self._final_norm, None)
+            update = layer.after_attention(residual, x)
+        hidden = add_norm(residual, update, self._final_norm, None)
         assert isinstance(hidden, Tensor)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab]."""
-        head, ops = self._head, self._ops
+        head = self._head
         assert head is not None
-        return ops.finish(head.multiply(ops.quantize(hidden, head.rounding)), torch.float32)
+        return finish(head.multiply(quantize(hidden, head.rounding)), torch.float32)
 
     def page_bytes(self, fp8: bool) -> int:
         """What one page of the KV cache takes, over all layers."""

@@ -1,6 +1,6 @@
 """The tensors that the decoder asks of a checkpoint."""
 
-from fp8_loaders.layout import LinearSlot, ModelLayout
+from fp8_loaders.plan.layout import LinearSlot, ModelLayout
 from fp8_server.model.config import DecoderConfig
 
 EMBEDDINGS = "model.embed_tokens.weight"

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from fp8 import Fp8Linear, ScaledTensor
-from fp8.experts import ExpertProduct
-from fp8.hardware import hardware_of
-from fp8.linear import BoundLinear
-from fp8.ops import ops_for
-from fp8.product import Product
-from fp8.rounding import Activations, Rounding
-from fp8.routing import Routing
+from fp8.matmul.experts import ExpertProduct
+from fp8.matmul.linear import BoundLinear
+from fp8.matmul.routing import Routing
+from fp8.numbers.hardware import hardware_of
+from fp8.numbers.product import Product
+from fp8.numbers.rounding import Activations, Rounding
+from fp8.numbers.rows import finish, quantize
 from fp8_loaders.weights import LinearWeights, SharedInput
-from fp8_server.model.ranks import Ranks
+from fp8_server.model.collectives import Ranks
 
 
 class Projection(Protocol):
@@ -75,7 +75,7 @@ class Experts:
         if self._static:
             assert isinstance(x, Tensor)
             pairs = x if self._merges else x.repeat(routing.experts.shape[0], 1)
-            x = ops_for(x.device).quantize(pairs, self._product.rounding_for(routing))
+            x = quantize(pairs, self._product.rounding_for(routing))
         sums = self._product.multiply(x, routing, weighted=self._merges)
         return Product(sums if self._merges else sums.flatten(0, 1)[None])
 
@@ -90,9 +90,8 @@ class SideBySide:
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         assert isinstance(x, Tensor)
-        ops = ops_for(x.device)
-        products = [member.multiply(ops.quantize(x, member.rounding), routing) for member in self._members]
-        return Product(torch.cat([ops.finish(product, x.dtype) for product in products], dim=1)[None])
+        products = [member.multiply(quantize(x, member.rounding), routing) for member in self._members]
+        return Product(torch.cat([finish(product, x.dtype) for product in products], dim=1)[None])
 
 
 class AcrossRanks:
@@ -104,12 +103,11 @@ class AcrossRanks:
         self.rounding = None if self._shared else part.rounding
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
-        ops = ops_for(x.data.device)
         if self._shared and (rounding := self._part.rounding):
             assert isinstance(x, Tensor)
             scale = rounding.scale_for(self._shared_absmax(x, rounding, self._shared))
-            x = ops.quantize(x, replace(rounding, scale=scale))
-        return Product(self._ranks.add_up(ops.finish(self._part.multiply(x, routing), self._dtype))[None])
+            x = quantize(x, replace(rounding, scale=scale))
+        return Product(self._ranks.add_up(finish(self._part.multiply(x, routing), self._dtype))[None])
 
     def _shared_absmax(self, x: Tensor, rounding: Rounding, shared: SharedInput) -> Tensor:
         """For each of this rank's scales, the largest value that one rank alone would have computed it from."""

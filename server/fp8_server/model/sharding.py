@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from fp8_loaders.cutting import Cut, cut_plan
-from fp8_loaders.linear_plan import OUTPUT_LAYER
-from fp8_loaders.plan import LoadPlan
+from fp8_loaders.plan.linears import OUTPUT_LAYER
+from fp8_loaders.plan.load_plan import LoadPlan
+from fp8_loaders.plan.shards import Cut, cut_plan
 from fp8_server.model.config import DecoderConfig
 from fp8_server.model.layout import EMBEDDINGS, decoder_layout
 

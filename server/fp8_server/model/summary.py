@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from fp8.backends.base import ProductSpec
-from fp8.dispatch import choose_backend, require_backend_name
-from fp8.scaled_tensor import Granularity
+from fp8.matmul.backends.base import ProductSpec
+from fp8.matmul.dispatch import choose_backend, require_backend_name
+from fp8.numbers.scaled_tensor import Granularity
 from fp8_loaders.dialects.description import Scheme
 from fp8_loaders.errors import printable
-from fp8_loaders.fusion import ProductPlan
-from fp8_loaders.linear_plan import LinearPlan, describe_granularity
 from fp8_loaders.memory import format_bytes
-from fp8_loaders.plan import LoadPlan, some_of
+from fp8_loaders.plan.fusion import ProductPlan
+from fp8_loaders.plan.linears import LinearPlan, describe_granularity
+from fp8_loaders.plan.load_plan import LoadPlan, some_of
 from fp8_server.model.config import DecoderConfig
 
 SUMMARY_VERSION = 1

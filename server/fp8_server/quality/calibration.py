@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8.product import Product
-from fp8.routing import Routing
-from fp8.scale_search import covering_scale
-from fp8_loaders.plan import LoadPlan
+from fp8.matmul.routing import Routing
+from fp8.numbers.product import Product
+from fp8.numbers.scale_search import covering_scale
+from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_loaders.progress import Track
 from fp8_loaders.weights import KvScales
-from fp8_server.engine.runner import running_on
+from fp8_server.engine.run.runner import running_on
 from fp8_server.model.config import DecoderConfig
 from fp8_server.model.placement import resolve_dtype
 from fp8_server.quality.layerwise import LayerwiseRun

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8.formats import E4M3, largest
-from fp8.ops import ops_for
-from fp8.product import Product
-from fp8.routing import Routing
+from fp8.matmul.routing import Routing
+from fp8.numbers.formats import E4M3, largest
+from fp8.numbers.product import Product
+from fp8.numbers.rows import finish, quantize
 from fp8_loaders.load import load_weights
-from fp8_loaders.plan import LoadPlan
+from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_loaders.progress import Track
-from fp8_server.engine.runner import running_on
+from fp8_server.engine.run.runner import running_on
 from fp8_server.model.config import DecoderConfig
 from fp8_server.model.projection import Execution, build_projection
 from fp8_server.quality.layerwise import LayerwiseRun, layer_plan
@@ -107,13 +107,13 @@ class _Twin:
         self.clippings: dict[str, _Clipping] = {}
 
     def see_product(self, group: str, x: Tensor, result: Product, routing: Routing | None) -> None:
-        ops, products = ops_for(x.device), self._plan.linears[group]
-        wanted = ops.finish(result, torch.float32).split([p.shape[0] // (p.experts or 1) for p in products], dim=1)
+        products = self._plan.linears[group]
+        wanted = finish(result, torch.float32).split([p.shape[0] // (p.experts or 1) for p in products], dim=1)
         for product, weights, exact in zip(products, self._weights.linears[group], wanted, strict=True):
             if (projection := self._projections.get(product)) is None:
                 continue
             rounding = projection.rounding
-            rounded = ops.finish(projection.multiply(ops.quantize(x, rounding), routing), torch.float32)
+            rounded = finish(projection.multiply(quantize(x, rounding), routing), torch.float32)
             by_column = torch.stack((exact.square().sum(0), (rounded - exact).square().sum(0))).double()
             parts = [part for part in product.parts if not part.expert]  # The first expert stands for all.
             for part, energy in zip(parts, by_column.split([p.weight.shape[0] for p in parts], dim=1), strict=True):

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8.dispatch import require_backend_name
-from fp8_loaders.checkpoint import Checkpoint, open_checkpoint
+from fp8.matmul.dispatch import require_backend_name
+from fp8_loaders.files.checkpoint import Checkpoint, open_checkpoint
+from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_loaders.memory import format_bytes
-from fp8_loaders.plan import LoadPlan, plan_load
+from fp8_loaders.plan.load_plan import LoadPlan, plan_load
 from fp8_loaders.progress import Track, untracked
 from fp8_server.engine.options import EngineOptions
-from fp8_server.engine.text import load_tokenizer
 from fp8_server.llm import LLM
 from fp8_server.model.config import DecoderConfig, read_config
 from fp8_server.model.layout import decoder_layout

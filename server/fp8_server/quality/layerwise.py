@@ -8,16 +8,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fp8.batch import AttentionBatch, Span, attention_tables, upload
-from fp8.kv_cache import PAGE_SIZE, KvCache
-from fp8.ops import ops_for
-from fp8.product import Product
-from fp8.reference import read_context
-from fp8.rounding import Activations, Rounding
-from fp8.routing import Routing
+from fp8.matmul.routing import Routing
+from fp8.numbers.product import Product
+from fp8.numbers.rounding import Activations, Rounding
+from fp8.numbers.rows import finish, quantize
+from fp8.ops.attention import attend
+from fp8.ops.attention.batch import AttentionBatch, Span, attention_tables, upload
+from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.attention.twin import read_context
+from fp8_loaders.files.reader import read_tensor
 from fp8_loaders.load import load_weights
-from fp8_loaders.plan import LoadPlan
-from fp8_loaders.reader import read_tensor
+from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_server.model.config import DecoderConfig
 from fp8_server.model.decoder import build_layer
 from fp8_server.model.projection import Execution, Projection
@@ -62,7 +63,7 @@ class LayerwiseRun:
         self._cache = KvCache.allocate(len(self._pages), config.kv_heads, config.head_size, dtype, device)
 
     def advance(self, index: int, observer: Observer) -> None:
-        ops, cache, prefix = ops_for(self._device), self._cache, f"model.layers.{index}."
+        cache, prefix = self._cache, f"model.layers.{index}."
         weights = load_weights(layer_plan(self._plan, index), self._device, self._dtype)
         layer = build_layer(self._config, weights, index, Execution(self._dtype))
         fields = [group.removeprefix(prefix) for group in weights.linears]
@@ -71,10 +72,10 @@ class LayerwiseRun:
         for residual in self._residuals:
             spans = [Span(0, len(residual), self._pages)]
             batch = AttentionBatch(spans, **upload(attention_tables(spans, 0, cache.kv_heads), self._device))
-            queries = layer.before_attention(ops, residual, None, self._rotary, cache, batch)
+            queries = layer.before_attention(residual, None, self._rotary, cache, batch)
             observer.see_cache(f"{prefix}self_attn", *read_context(cache, spans[0]))
-            update = layer.after_attention(ops, residual, ops.attend(queries, cache, batch, layer.window, None))
-            residual += ops.finish(update, torch.float32)
+            update = layer.after_attention(residual, attend(queries, cache, batch, layer.window, None))
+            residual += finish(update, torch.float32)
 
 
 @dataclass(slots=True, eq=False)
@@ -88,6 +89,6 @@ class _Tap:
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         assert isinstance(x, Tensor)
-        result = self.inner.multiply(ops_for(x.device).quantize(x, self.inner.rounding), routing)
+        result = self.inner.multiply(quantize(x, self.inner.rounding), routing)
         self.observer.see_product(self.group, x, result, routing)
         return result

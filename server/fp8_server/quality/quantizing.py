@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fp8_loaders.checkpoint import open_checkpoint
 from fp8_loaders.export.recipe import apply_recipe, caveats, require_kv_scales_for_all_or_none
 from fp8_loaders.export.staging import ExportError, staged_folder
 from fp8_loaders.export.stream import least_bytes, write_plan
 from fp8_loaders.export.writer import SHARD_BYTES, CheckpointWriter
+from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.memory import format_bytes
-from fp8_loaders.plan import plan_load
+from fp8_loaders.plan.load_plan import plan_load
 from fp8_loaders.progress import Track, untracked
 from fp8_server.model.config import read_config
 from fp8_server.model.layout import decoder_layout

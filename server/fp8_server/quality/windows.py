@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_server.api.templates import ChatTemplates
-from fp8_server.engine.text import load_tokenizer
 from fp8_server.model.config import DecoderConfig
 from fp8_server.quality.documents import Document, read_documents
 

@@ -110,7 +110,7 @@ def test_a_sequence_is_not_spoiled_by_a_neighbour_of_nans(device, use_kernels, k
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter can pretend")
 def test_the_kernels_are_right_in_e4m3fnuz(assert_near_float64, use_kernels, pretend, monkeypatch):
-    from fp8.kernels import codes
+    from fp8.numbers.kernels import codes
 
     pretend(GPUS["gfx942"])
     monkeypatch.setattr(codes, "hardware_of", lambda device: GPUS["sm_80"])  # The interpreter needs codes as bytes.

@@ -1,0 +1,45 @@
+"""Programmatic dependent launch: a kernel starts while earlier ones run, and waits only before it touches data."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from fp8.numbers.hardware import hardware_of
+
+
+def launch_options(device: torch.device) -> dict[str, Any]:
+    """Keyword arguments for a kernel that calls `await_inputs(EARLY)`."""
+    return {"EARLY": True, "launch_pdl": True} if hardware_of(device).dependent_launch else {"EARLY": False}
+
+
+def power_of_two_above(size: int) -> int:
+    """The least power of two that is at least `size`. Triton's own helper costs microseconds per call."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def most_warps(device: torch.device) -> int:
+    """A program has at most 1024 threads, and AMD's warps have 64."""
+    return 32 if hardware_of(device).capability else 16
+
+
+def warps_for(elements: int, per_thread: int) -> int:
+    """At most 16, which every GPU allows."""
+    return min(max(power_of_two_above(elements // (32 * per_thread)), 1), 16)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
+    # Only weights and the step's tables may be read before this. No kernel may skip it: later ones rely on the chain.
+    if RELEASE:
+        release_next_kernel(EARLY)
+    if EARLY:
+        gdc_wait()
+
+
+@triton.jit
+def release_next_kernel(EARLY: tl.constexpr) -> None:
+    if EARLY:
+        gdc_launch_dependents()

@@ -1,0 +1,53 @@
+"""Finishing a product and rounding it, a row at a time."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
+from fp8.numbers.kernels.operands import Output, Source, Target, load_row, source_of, store_row
+from fp8.numbers.product import Product
+from fp8.numbers.rounding import Activations, Rounding
+
+COLUMNS_PER_PROGRAM = 1024
+ELEMENTS_PER_THREAD = 8
+
+
+def quantize(x: Tensor, rounding: Rounding | None) -> Activations:
+    if rounding is None:
+        return x
+    output = Output(x.shape[0], x.shape[1], x.dtype, x.device, rounding)
+    map_rows(_copy_kernel, Product(x.contiguous()[None]), output)
+    return output.result()
+
+
+def finish(product: Product, dtype: torch.dtype) -> Tensor:
+    pending = (product.row_scale, product.column_scale, product.bias)
+    if product.parts.shape[0] == 1 and all(step is None for step in pending):
+        return product.parts[0].to(dtype)
+    output = Output(product.shape[0], product.shape[1], dtype, product.parts.device, None)
+    map_rows(_copy_kernel, product, output)
+    return output.data
+
+
+def map_rows(kernel: triton.JITFunction, product: Product, output: Output, *arguments: object) -> None:
+    """Launch `kernel(source, target, *arguments, BLOCK, EARLY)` on a grid of rows and blocks of columns."""
+    rows, cols = output.data.shape
+    block = power_of_two_above(cols) if output.mode == "row" else max(COLUMNS_PER_PROGRAM, output.group)
+    kernel[(rows, -(-cols // block))](
+        source_of(product),
+        output.target,
+        *arguments,
+        block,
+        num_warps=warps_for(block, ELEMENTS_PER_THREAD),
+        **launch_options(output.data.device),
+    )
+
+
+@triton.jit
+def _copy_kernel(source: Source, target: Target, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:
+    await_inputs(EARLY)
+    first_column = tl.program_id(1) * BLOCK
+    columns = first_column + tl.arange(0, BLOCK)
+    store_row(target, load_row(source, columns, columns < target.COLS), first_column)

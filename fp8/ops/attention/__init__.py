@@ -1,0 +1,19 @@
+"""Attention over a paged cache."""
+
+from torch import Tensor
+
+from fp8.numbers.rounding import Activations, Rounding
+from fp8.ops.attention import twin
+from fp8.ops.attention.batch import AttentionBatch
+from fp8.ops.attention.kv_cache import KvCache
+
+
+def attend(
+    queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, rounding: Rounding | None
+) -> Activations:
+    """Causal attention over the cache, [rows, heads * size]. A token sees the last `window` positions, or all."""
+    if not queries.is_cuda:
+        return twin.attend(queries, cache, batch, window, rounding)
+    from fp8.ops.attention import kernel
+
+    return kernel.attend(queries, cache, batch, window, rounding)

@@ -1,0 +1,143 @@
+"""Which tokens one step holds, and the index tables that the attention kernels read."""
+
+import math
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp8.ops.attention.kv_cache import PAGE_SIZE
+
+QUERY_TILE = 128
+# Prefill reads keys in whole tiles, so each context is padded with zeros to a multiple of this.
+CONTEXT_MULTIPLE = 128
+# Decode attention's programs that a large GPU runs at once. A few more would leave most of it idle while they finish.
+DECODE_WAVE = 1024
+MOST_PARTS_PER_ROW = 64
+
+
+class Span(NamedTuple):
+    """`length` consecutive tokens of one sequence, from position `start`."""
+
+    start: int
+    length: int
+    pages: "array[int]"  # The sequence's pages, in order, as 32-bit integers.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class AttentionBatch:
+    """Rows are ordered: one-token spans, padding up to `decode_rows`, longer spans. All tables are int32."""
+
+    spans: Sequence[Span]
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows]: page * PAGE_SIZE + offset, or -1 for padding.
+    part_starts: Tensor  # [decode_rows + 1]: each row's range in `parts`.
+    parts: Tensor  # [parts, 5]: row (-1 if unused), index among its parts, their count, its length, start in `pages`.
+    query_tiles: Tensor  # [tiles, 4]: first row, row count, first position, start of its context in `context_pages`.
+    context_pages: Tensor  # [pages, 2]: page, tokens in it. The longer spans' contexts, one after another.
+    pages: Tensor  # The one-token spans' pages, one after another.
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def once(self, derive: Callable[..., Any], *arguments: Hashable) -> Any:
+        """`derive(self, *arguments)`, computed for the first layer and kept for the others."""
+        key = (derive, *arguments)
+        if key not in self._derived:
+            self._derived[key] = derive(self, *arguments)
+        return self._derived[key]
+
+    @property
+    def decode_rows(self) -> int:
+        return self.part_starts.shape[0] - 1
+
+
+def attention_tables(spans: Sequence[Span], decode_rows: int, kv_heads: int) -> dict[str, np.ndarray]:
+    """The tables of an `AttentionBatch`. Without longer spans, only the last one's size depends on `spans`."""
+    singles = [span for span in spans if span.length == 1]
+    chunks = spans[len(singles) :]
+    assert len(singles) <= decode_rows and all(span.length > 1 for span in chunks)
+
+    lengths = np.zeros(decode_rows, np.int32)
+    lengths[: len(singles)] = [span.start + 1 for span in singles]
+    pages = np.frombuffer(b"".join([span.pages for span in singles]), np.int32)
+    page_starts = np.zeros(decode_rows, np.int32)
+    page_starts[1 : len(singles)] = np.cumsum([len(span.pages) for span in singles[:-1]])
+    positions = [np.maximum(lengths - 1, 0)]
+    slots = [np.full(decode_rows, -1)]
+    last = positions[0][: len(singles)]
+    slots[0][: len(singles)] = pages[page_starts[: len(singles)] + last // PAGE_SIZE] * PAGE_SIZE + last % PAGE_SIZE
+    for span in chunks:
+        places = np.arange(span.start, span.start + span.length)
+        positions.append(places)
+        slots.append(np.array(span.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE)
+
+    part_starts, parts = _split_decode_rows(lengths, page_starts, kv_heads)
+    query_tiles, context_pages = _tile_chunks(chunks, decode_rows)
+    return {
+        "positions": np.concatenate(positions),
+        "slots": np.concatenate(slots),
+        "part_starts": part_starts,
+        "parts": parts,
+        "query_tiles": query_tiles,
+        "context_pages": context_pages,
+        "pages": pages,
+    }
+
+
+def upload(tables: Mapping[str, np.ndarray], device: torch.device, into: Tensor | None = None) -> dict[str, Tensor]:
+    """Send all tables in one copy that does not wait for the device. `into` gives them fixed addresses."""
+    # Triton compiles another kernel for a pointer that is not 16-byte aligned.
+    sizes = [-(-table.size // 4) * 4 for table in tables.values()]
+    host = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
+    flat, offset = host.numpy(), 0
+    for table, size in zip(tables.values(), sizes, strict=True):
+        flat[offset : offset + table.size] = table.ravel()
+        offset += size
+    sent = host.to(device, non_blocking=True) if into is None else into[:offset].copy_(host, non_blocking=True)
+    pieces = zip(tables.items(), sent.split(sizes), strict=True)
+    return {name: piece[: table.size].view(table.shape) for (name, table), piece in pieces}
+
+
+def _split_decode_rows(lengths: np.ndarray, page_starts: np.ndarray, kv_heads: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cut contexts into parts of about equal size, so that one long row does not hold up the others."""
+    rows = len(lengths)
+    wave = max(DECODE_WAVE // kv_heads, 1)
+    room = min(-(-2 * rows // wave) * wave, rows * MOST_PARTS_PER_ROW)
+    page_counts = -(-lengths // PAGE_SIZE)
+    longest = int(page_counts.max(initial=1))
+    # One program merges a row's parts in turn, so more of them pay only as the square root of its length.
+    sizes = range(math.isqrt(longest // 4) + 1, longest + 2)
+    pages_per_part = sizes[bisect_left(sizes, True, key=lambda size: -(-page_counts // size).sum() <= room)]
+    counts = -(-page_counts // pages_per_part)
+    part_starts = np.concatenate(([0], np.cumsum(counts)))
+    owners = np.repeat(np.arange(rows), counts)
+    indices = np.arange(len(owners)) - part_starts[owners]
+    parts = np.full((room, 5), -1, np.int32)
+    parts[: len(owners)] = np.stack((owners, indices, counts[owners], lengths[owners], page_starts[owners]), axis=1)
+    return part_starts, parts
+
+
+def _tile_chunks(chunks: Sequence[Span], first_row: int) -> tuple[np.ndarray, np.ndarray]:
+    tiles: list[tuple[int, int, int, int]] = []
+    contexts = [np.empty((0, 2), np.int32)]
+    context_start = 0
+    for span in chunks:
+        end = span.start + span.length
+        tiles += [
+            (first_row + offset, min(QUERY_TILE, span.length - offset), span.start + offset, context_start)
+            for offset in range(0, span.length, QUERY_TILE)
+        ]
+        context = np.zeros((-(-end // CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE // PAGE_SIZE, 2), np.int32)
+        used = -(-end // PAGE_SIZE)
+        context[:used, 0] = span.pages[:used]
+        context[:used, 1] = np.minimum(end - np.arange(used) * PAGE_SIZE, PAGE_SIZE)
+        contexts.append(context)
+        first_row += span.length
+        context_start += len(context)
+    # Late positions have the most keys to read. Starting them first keeps the GPU full to the end.
+    tiles.sort(key=lambda tile: -tile[2])
+    return np.array(tiles, np.int32).reshape(-1, 4), np.concatenate(contexts)

@@ -1,0 +1,225 @@
+"""Attention for one new token per sequence, straight from the pages, with long contexts split among programs."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8.numbers.hardware import hardware_of
+from fp8.numbers.kernels.codes import widen
+from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel, warps_for
+from fp8.numbers.kernels.operands import Output, Target, store_row
+from fp8.ops.attention.batch import AttentionBatch
+from fp8.ops.attention.kv_cache import KvCache
+from fp8.ops.attention.page_kernel import Pages, load_rows, padded_head_size, page_rows, pages_of, prefetch_page
+
+WARPS = 1
+STAGES = 3
+MERGED_AT_ONCE = 8
+PREFETCHED_PAGES = tl.constexpr(3)
+
+
+def attend_single_tokens(
+    queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, output: Output
+) -> None:
+    """Fill the first `batch.decode_rows` rows of `output`."""
+    _, heads, size = queries.shape
+    count, group, block = batch.parts.shape[0], heads // cache.kv_heads, padded_head_size(cache)
+    means = torch.empty((count, heads, block), dtype=torch.float32, device=queries.device)
+    log_weights = torch.empty((count, heads), dtype=torch.float32, device=queries.device)
+    options = launch_options(queries.device)
+    _attend_part_kernel[(count * cache.kv_heads,)](
+        queries,
+        pages_of(cache),
+        batch.parts,
+        batch.pages,
+        means,
+        log_weights,
+        math.log2(math.e) / math.sqrt(size),
+        window or 0,
+        group,
+        max(power_of_two_above(group), 8),
+        hardware_of(queries.device).capability > 0,
+        num_warps=WARPS * max(block // 128, 1),
+        num_stages=STAGES,
+        **options,
+    )
+    # Only a scale for the whole row ties the heads together.
+    heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
+    _merge_kernel[(batch.decode_rows, -(-heads // heads_at_once))](
+        means,
+        log_weights,
+        batch.part_starts,
+        output.target,
+        heads,
+        heads_at_once,
+        size,
+        block,
+        MERGED_AT_ONCE,
+        num_warps=warps_for(heads_at_once * block, 8),
+        **options,
+    )
+
+
+@triton.jit
+def _attend_part_kernel(
+    queries: tl.tensor,
+    pages: Pages,
+    parts: tl.tensor,
+    page_table: tl.tensor,
+    means: tl.tensor,
+    log_weights: tl.tensor,
+    score_scale: tl.tensor,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    ON_NVIDIA: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """For the queries of one KV head: the weighted mean of a part's values, and log2 of its total weight."""
+    release_next_kernel(EARLY)
+    part, head = tl.program_id(0) // pages.HEADS, tl.program_id(0) % pages.HEADS
+    entry = parts + 5 * part
+    row, index, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    length, page_table = tl.load(entry + 3), page_table + tl.load(entry + 4)
+    if row < 0:
+        if part == 0:  # A step may hold only padding, and some program must still wait.
+            await_inputs(EARLY, RELEASE=False)
+        return
+    first = tl.maximum(length - WINDOW, 0) if WINDOW > 0 else 0
+    first_page = first // pages.TOKENS
+    page_count = tl.cdiv(length, pages.TOKENS) - first_page
+    begin, end = first_page + page_count * index // count, first_page + page_count * (index + 1) // count
+    if EARLY:
+        for ahead in tl.static_range(PREFETCHED_PAGES):
+            prefetch_page(pages, tl.load(page_table + tl.maximum(tl.minimum(begin + ahead, end - 1), 0)), head)
+    await_inputs(EARLY, RELEASE=False)
+
+    # Queries are columns throughout: as the narrow operand of each product, their padding costs half as much.
+    members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, pages.BLOCK)
+    heads = head * GROUP + members
+    mask = (members < GROUP)[None, :] & (dims < pages.SIZE)[:, None]
+    query_rows = row.to(tl.int64) * pages.HEADS * GROUP + heads
+    query = tl.load(queries + query_rows[None, :] * pages.SIZE + dims[:, None], mask, 0.0)
+    factor = tl.full((GROUP_BLOCK,), 1.0, tl.float32) * score_scale
+    CODED: tl.constexpr = pages.SCALES != "none"
+    if CODED:
+        # Codes widen fastest to float16. Dividing by a power of two brings a query into its range, exactly.
+        _, inverse = _exponent(tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 0), 1e-30) * (1.0 / 256.0))
+        query = (query.to(tl.float32) * inverse[None, :]).to(tl.float16)
+        factor /= inverse
+    if pages.SCALES == "head":
+        factor *= tl.load(pages.key_scales + head)
+
+    peak = tl.full((GROUP_BLOCK,), -1e30, tl.float32)
+    totals = tl.zeros((pages.TOKENS, GROUP_BLOCK), tl.float32)
+    sums = tl.zeros((pages.BLOCK // 2 if CODED else pages.BLOCK, GROUP_BLOCK), tl.float32)
+    odd_sums = tl.zeros_like(sums)
+    for page in range(begin, end):
+        rows = page_rows(pages, tl.load(page_table + page), head)
+        positions = page * pages.TOKENS + tl.arange(0, pages.TOKENS)
+        held = (positions < length) & (positions >= first) if WINDOW > 0 else positions < length
+        # A key that is not held may be NaN, but it spoils only its own score, which is replaced below.
+        keys = widen(load_rows(pages, pages.key_store, rows, None), "e4m3fn", query.dtype)
+        scores = tl.dot(keys, query) * factor[None, :]
+        if pages.SCALES == "token":
+            # A value's scale would underflow a float16 weight, so its exponent joins the score instead.
+            value_scales = tl.load(pages.value_scales + rows, held, 0.0)[:, None]
+            exponents, inverses = _exponent(value_scales)
+            scores = scores * tl.load(pages.key_scales + rows)[:, None] + exponents
+        scores = tl.where(held[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 0))
+        weights, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
+        peak = new_peak
+        if pages.SCALES == "token":
+            totals, weights = totals * decay + weights * inverses, weights * (value_scales * inverses)
+        else:
+            totals = totals * decay + weights
+        if CODED:
+            values, odd_values = _load_value_pairs(pages, rows, held, ON_NVIDIA)
+            odd_sums = tl.dot(odd_values, weights.to(query.dtype), odd_sums * decay)
+        else:
+            values = load_rows(pages, pages.value_store, rows, held).T
+        sums = tl.dot(values, weights.to(query.dtype), sums * decay)
+
+    # A window can leave a part with no tokens, and so with no weight.
+    total = tl.sum(totals, 0)
+    mean = (tl.interleave(sums.T, odd_sums.T) if CODED else sums.T) * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
+    if pages.SCALES == "head":
+        mean *= tl.load(pages.value_scales + head)
+    out_rows = part.to(tl.int64) * pages.HEADS * GROUP + heads
+    tl.store(means + out_rows[:, None] * pages.BLOCK + dims[None, :], mean, (members < GROUP)[:, None])
+    tl.store(log_weights + out_rows, peak + tl.log2(total), members < GROUP)
+
+
+@triton.jit
+def _exponent(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """floor(log2(x)), and two to minus that power, read off the bits."""
+    biased = x.to(tl.int32, bitcast=True) >> 23
+    return (biased - 127).to(tl.float32), ((254 - biased) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _load_value_pairs(
+    pages: Pages, rows: tl.tensor, held: tl.tensor, ON_NVIDIA: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd features of a page's values, each float16 [BLOCK / 2, TOKENS].
+
+    Hardware transposes 16-bit elements on their way to the tensor cores, but would fetch bytes one at a time.
+    """
+    CODE: tl.constexpr = pages.value_store.dtype.element_ty
+    columns = tl.arange(0, pages.BLOCK // 2)[None, :]
+    places = pages.value_store.to(tl.pointer_type(tl.uint16)) + rows[:, None] * (pages.SIZE // 2) + columns
+    pairs = tl.load(places, held[:, None] & (columns < pages.SIZE // 2), 0).T
+    if ON_NVIDIA and CODE.is_fp8():
+        unpack: tl.constexpr = """{
+            .reg .b32 sorted; .reg .b16 even, odd;
+            prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;
+            cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd;
+        }"""
+        even, odd = tl.inline_asm_elementwise(unpack, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, pack=2)
+    else:
+        even = widen(pairs.to(tl.uint8).to(CODE, bitcast=True), "e4m3fn", tl.float16)
+        odd = widen((pairs >> 8).to(tl.uint8).to(CODE, bitcast=True), "e4m3fn", tl.float16)
+    return even, odd
+
+
+@triton.jit
+def _merge_kernel(
+    means: tl.tensor,
+    log_weights: tl.tensor,
+    part_starts: tl.tensor,
+    target: Target,
+    HEADS: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    begin, end = tl.load(part_starts + row), tl.load(part_starts + row + 1)
+    await_inputs(EARLY)
+    first_column = tl.program_id(1) * HEADS_BLOCK * BLOCK
+    columns = first_column + tl.arange(0, HEADS_BLOCK * BLOCK)
+    heads = columns // BLOCK
+    peak = tl.full(columns.shape, -1e30, tl.float32)
+    total, sums = tl.zeros_like(peak), tl.zeros_like(peak)
+    for start in range(begin, end, AT_ONCE):
+        # Several parts' loads are in flight together.
+        parts = start + tl.arange(0, AT_ONCE)[None, :]
+        mask = (heads < HEADS)[:, None] & (parts < end)
+        log_weight = tl.load(log_weights + parts * HEADS + heads[:, None], mask, float("-inf"))
+        mean = tl.load(means + parts * HEADS * BLOCK + columns[:, None], mask, 0.0)
+        new_peak = tl.maximum(peak, tl.max(log_weight, 1))
+        weight, decay = tl.exp2(log_weight - new_peak[:, None]), tl.exp2(peak - new_peak)
+        sums, total, peak = sums * decay + tl.sum(mean * weight, 1), total * decay + tl.sum(weight, 1), new_peak
+    merged = sums / tl.where(total == 0, 1.0, total)
+    if SIZE == BLOCK:
+        store_row(target, merged, first_column)
+    else:
+        tl.static_assert(target.MODE == "plain")
+        places = target.data + row.to(tl.int64) * target.COLS + heads * SIZE + columns % BLOCK
+        tl.store(places, merged.to(target.data.dtype.element_ty), (heads < HEADS) & (columns % BLOCK < SIZE))

@@ -1,0 +1,77 @@
+"""Attention over the paged cache in plain torch."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from fp8.numbers.formats import widen
+from fp8.numbers.rounding import Activations, Rounding, as_input
+from fp8.ops.attention.batch import AttentionBatch, Span
+from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
+
+# Bounds the mask, and the scores that some of torch's attention kernels keep, for a long chunk.
+QUERIES_AT_ONCE = 1024
+
+
+def attend(
+    queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, rounding: Rounding | None
+) -> Activations:
+    pieces, row = [], 0
+    for index, (span, rows) in enumerate(zip(batch.spans, batch.once(_context_rows, cache.kv_heads), strict=True)):
+        keys, values = _read(cache.keys, cache.key_scales, rows), _read(cache.values, cache.value_scales, rows)
+        for done in range(0, span.length, QUERIES_AT_ONCE):
+            row = max(row, batch.decode_rows) if span.length > 1 else index
+            count = min(QUERIES_AT_ONCE, span.length - done)
+            pieces.append(_attend(queries.narrow(0, row, count), keys, values, span.start + done, window))
+            row += count
+    if padding := queries.shape[0] - sum(span.length for span in batch.spans):
+        pieces.insert(batch.decode_rows - padding, queries.new_zeros(padding, queries[0].numel()))
+    attended = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(queries.dtype)
+    return as_input(attended, queries.dtype, rounding)
+
+
+def read_context(cache: KvCache, span: Span) -> tuple[Tensor, Tensor]:
+    """The keys and values up to the end of `span`, each [kv_heads, tokens, size]. Codes are widened to float32."""
+    rows = _rows_up_to(span, cache.kv_heads, cache.keys.device)
+    return _read(cache.keys, cache.key_scales, rows)[0], _read(cache.values, cache.value_scales, rows)[0]
+
+
+def rows_of(slots: Tensor, kv_heads: int) -> Tensor:
+    """[slots, kv_heads]: where each token's heads lie in a store that is seen as [rows, size]."""
+    pages, offsets = slots.long()[:, None] // PAGE_SIZE, slots[:, None] % PAGE_SIZE
+    return (pages * kv_heads + torch.arange(kv_heads, device=slots.device)) * PAGE_SIZE + offsets
+
+
+def _rows_up_to(span: Span, kv_heads: int, device: torch.device) -> Tensor:
+    slots = (
+        torch.tensor(span.pages, device=device)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)
+    ).flatten()
+    return rows_of(slots[: span.start + span.length], kv_heads).T.contiguous()[None]
+
+
+def _context_rows(batch: AttentionBatch, kv_heads: int) -> list[Tensor]:
+    return [_rows_up_to(span, kv_heads, batch.slots.device) for span in batch.spans]
+
+
+def _read(store: Tensor, scales: Tensor | None, rows: Tensor) -> Tensor:
+    """[1, kv_heads, tokens, size]."""
+    held = torch.embedding(store.view(-1, store.shape[-1]), rows)
+    if scales is None:
+        return held
+    return widen(held, torch.float32) * (scales.take(rows) if scales.ndim == 3 else scales[:, None])[..., None]
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, start: int, window: int | None) -> Tensor:
+    """[queries, heads * size]."""
+    count, queries = queries.shape[0], queries.to(keys.dtype)
+    first, end = max(start + 1 - window, 0) if window else 0, start + count
+    if end - first < keys.shape[2]:
+        keys, values = keys[:, :, first:end], values[:, :, first:end]
+    if count == 1:
+        # With no mask to tell them apart, the heads that share keys can stand in for a run of queries.
+        grouped = queries.reshape(1, keys.shape[1], -1, keys.shape[3])
+        return scaled_dot_product_attention(grouped, keys, values).reshape(1, -1)
+    distance = torch.arange(start, end, device=keys.device)[:, None] - torch.arange(first, end, device=keys.device)
+    visible = (distance >= 0) & (distance < (window or end))
+    out = scaled_dot_product_attention(queries.transpose(0, 1)[None], keys, values, visible, enable_gqa=True)
+    return out[0].transpose(0, 1).reshape(count, -1)

@@ -1,0 +1,196 @@
+"""The load plan: every stored tensor's role, from headers and scales alone. No weight is read."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fp8.matmul.backends.reference import cpu_weight_dtype
+from fp8_loaders.dialects import compressed_tensors, read_dialect
+from fp8_loaders.dialects.description import Dialect, Scheme
+from fp8_loaders.errors import CheckpointError, Problems, printable
+from fp8_loaders.files.checkpoint import Checkpoint
+from fp8_loaders.files.headers import Headers, StoredTensor, read_headers
+from fp8_loaders.files.settings import Settings
+from fp8_loaders.plan.fusion import ProductPlan, fuse
+from fp8_loaders.plan.inventory import Inventory
+from fp8_loaders.plan.kv_scales import KvPlan, plan_kv
+from fp8_loaders.plan.layout import ModelLayout
+from fp8_loaders.plan.linears import LinearPlan, plan_linear, require_floats
+from fp8_loaders.plan.spellings import respell
+
+_SAMPLE_BYTES = 1024
+_SAMPLED_WEIGHTS = 16
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LoadPlan:
+    checkpoint: Checkpoint
+    dialect: str
+    linears: dict[str, tuple[ProductPlan, ...]]  # Under the layout's names, as are the next two.
+    tensors: dict[str, StoredTensor]
+    kv_scales: dict[str, KvPlan]
+    skipped: dict[str, str]  # Tensor name -> the rule that skips it.
+    warnings: tuple[str, ...]
+
+    def products(self) -> Iterator[ProductPlan]:
+        return (product for group in self.linears.values() for product in group)
+
+    def fetch_weights(self) -> None:
+        """Download the files that hold this plan's tensors, if they are on the hub."""
+        parts = [part for product in self.products() for part in product.parts]
+        stored = [*self.tensors.values(), *(part.weight for part in parts), *(part.bias for part in parts if part.bias)]
+        self.checkpoint.files.fetch(sorted({tensor.file for tensor in stored}))
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart by their config, schemes and scales, and by a sample of their weights."""
+        digest = hashlib.sha256(json.dumps(self.checkpoint.config, sort_keys=True).encode())
+        parts = [part for product in self.products() for part in product.parts]
+        for part in parts:
+            digest.update(repr((part.module, part.weight.dtype, part.scheme, part.input_scale)).encode())
+            digest.update(b"" if part.weight_scale is None else part.weight_scale.numpy().tobytes())
+        for weight in (part.weight for part in parts[:: len(parts) // _SAMPLED_WEIGHTS + 1]):
+            digest.update(self.checkpoint.files.read(weight.file, weight.offset, min(_SAMPLE_BYTES, weight.nbytes))[0])
+        return digest.hexdigest()
+
+    def nbytes(self, dtype: torch.dtype) -> int:
+        """The memory that the loaded weights take."""
+        others = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+        return others * dtype.itemsize + sum(product.nbytes(dtype) for product in self.products())
+
+    def least_memory(self, device: torch.device, dtype: torch.dtype) -> int:
+        """What running the weights takes at least: a CPU keeps a widened copy of the codes beside them."""
+        widened = (p.shape.numel() * cpu_weight_dtype(p.granularity).itemsize for p in self.products() if p.scheme)
+        return self.nbytes(dtype) + (sum(widened) if device.type == "cpu" else 0)
+
+
+def read_contents(checkpoint: Checkpoint) -> tuple[Headers, Dialect]:
+    """What can be known and checked without a model's layout."""
+    problems, headers = Problems(), Headers({}, {})
+    with problems.gather():
+        headers = read_headers(checkpoint.files)
+    with problems.gather():
+        dialect = read_dialect(checkpoint, headers.metadata)
+    problems.raise_any()
+    return headers, dialect
+
+
+def plan_load(checkpoint: Checkpoint, layout: ModelLayout, *, quantize: str | None = None) -> LoadPlan:
+    """Match the checkpoint to `layout`, or raise every problem found at once.
+
+    `quantize` is None, "fp8" (quantize a 16-bit checkpoint while loading) or "compressed-tensors" (check that it is).
+    """
+    if quantize not in (None, "fp8", compressed_tensors.NAME):
+        raise CheckpointError(f"quantize is {quantize!r}, which is not supported. Use fp8, or leave it out.")
+    headers, dialect = read_contents(checkpoint)
+    if quantize == compressed_tensors.NAME != dialect.name:
+        raise CheckpointError(
+            f"quantize is compressed-tensors, but {checkpoint.name} is {dialect.name}. Leave the option out."
+        )
+    inventory, problems = Inventory(checkpoint.files, respell(headers.tensors, layout.renames, dialect)), Problems()
+    tensors = _plan_tensors(layout, inventory, problems)
+    modules: dict[str, LinearPlan] = {}
+    for slot in (slot for group in layout.linears.values() for slot in group):
+        with problems.gather():
+            modules[slot.module] = plan_linear(slot, dialect, inventory)
+    kv_scales: dict[str, KvPlan] = {}
+    for module, heads in layout.attentions.items():
+        with problems.gather():
+            if scales := plan_kv(module, heads, inventory):
+                kv_scales[module] = scales
+    _account_for_the_rest(checkpoint, layout, inventory, problems)
+    problems.raise_any()
+
+    warnings = [*_cross_check(dialect, modules), *_drop_zero_kv_scales(kv_scales, inventory)]
+    if dialect.declares_kv_scales and (bare := [name for name in layout.attentions if name not in kv_scales]):
+        warnings.append(f"The config declares KV scales, but there are none to use for {some_of(bare)}.")
+    if quantize == "fp8" and not any(module.scheme for module in modules.values()):
+        modules = {name: _quantized(module) for name, module in modules.items()}
+    linears = {name: fuse(modules[slot.module] for slot in group) for name, group in layout.linears.items()}
+    return LoadPlan(
+        checkpoint, dialect.name, linears, tensors, kv_scales, inventory.skipped, tuple(map(printable, warnings))
+    )
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2} more"
+
+
+def _quantized(module: LinearPlan) -> LinearPlan:
+    return replace(module, scheme=Scheme("row", "row")) if module.worth_quantizing else module
+
+
+def _plan_tensors(layout: ModelLayout, inventory: Inventory, problems: Problems) -> dict[str, StoredTensor]:
+    found = {name: inventory.take(name) for name in layout.tensors}
+    for name, original in layout.tied.items():
+        if copy := inventory.take(name):
+            if (stored := found[original]) is None:
+                found[original] = copy  # Exporters keep one name of a tied pair, and not all keep the same.
+            elif _looks_equal(copy, stored, inventory):
+                inventory.skip(copy, f"tied to {original}")
+            else:
+                problems.add(
+                    f"{name} differs from {original}, but config.json ties them. "
+                    "Set tie_word_embeddings to false to use both."
+                )
+    tensors = {}
+    for name, shape in layout.tensors.items():
+        with problems.gather():
+            tensors[name] = require_floats(name, found[name], shape)
+    return tensors
+
+
+def _looks_equal(first: StoredTensor, second: StoredTensor, inventory: Inventory) -> bool:
+    """Judged by three samples: training or quantizing a copy changes all of it."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    length = min(_SAMPLE_BYTES, first.nbytes)
+    return not length or all(
+        len({inventory.files.read(tensor.file, tensor.offset + start, length)[0] for tensor in (first, second)}) == 1
+        for start in (0, (first.nbytes - length) // 2, first.nbytes - length)
+    )
+
+
+def _account_for_the_rest(
+    checkpoint: Checkpoint, layout: ModelLayout, inventory: Inventory, problems: Problems
+) -> None:
+    rules = {
+        r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$": "RoPE is computed from config.json",
+        r"\.(weight_absmax|history\.(past|seen|expected|_extra_state))$": "only training reads recorded maxima",
+        **layout.unused,
+    }
+    config = Settings(checkpoint.config, "config.json: ")
+    if extra := config.count("num_nextn_predict_layers", 0, least=0, most=64):
+        first = config.count("num_hidden_layers")
+        numbers = "|".join(str(first + index) for index in range(extra))
+        rules[rf"^model\.layers\.({numbers})\."] = "extra prediction layers serve speculative decoding only"
+    for tensor in list(inventory.left.values()):
+        if reason := next((reason for rule, reason in rules.items() if re.search(rule, tensor.name)), None):
+            inventory.skip(tensor, reason)
+        elif tensor.name.endswith("zero_point") and inventory.is_zero(tensor):
+            inventory.skip(tensor, "a zero point of 0 changes nothing")
+        else:
+            problems.add(
+                f"{tensor.name} is stored in {tensor.file}, but no layer takes it. Check that config.json and the "
+                "weights are of the same model; if the tensor is a leftover, remove it."
+            )
+
+
+def _cross_check(dialect: Dialect, modules: dict[str, LinearPlan]) -> Iterator[str]:
+    if listed := [name for name, module in modules.items() if module.scheme and dialect.ignores(name)]:
+        yield f"Stored in FP8 and loaded so, though the config lists them as left out: {some_of(listed)}."
+    plain = [name for name, module in modules.items() if not module.scheme and module.worth_quantizing]
+    if unlisted := [name for name in plain if dialect.scheme_of(name) and not dialect.ignores(name)]:
+        yield f"Stored unquantized and loaded so, though the config does not leave them out: {some_of(unlisted)}."
+
+
+def _drop_zero_kv_scales(kv_scales: dict[str, KvPlan], inventory: Inventory) -> Iterator[str]:
+    zeros = [module for module, scales in kv_scales.items() if not (scales.key.all() and scales.value.all())]
+    for module in zeros:
+        inventory.skipped |= dict.fromkeys(kv_scales.pop(module).names, "a KV scale of 0 cannot be divided by")
+    if zeros:
+        yield f"The stored KV scales of {some_of(zeros)} hold a 0, and are not used. Calibrate the model again."

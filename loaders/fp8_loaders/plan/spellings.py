@@ -1,0 +1,73 @@
+"""Brings the ways in which exporters store experts to one: a module for each expert and projection."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from fp8_loaders.dialects.description import Dialect
+from fp8_loaders.errors import CheckpointError, Problems
+from fp8_loaders.files.headers import StoredTensor
+
+_STACK = re.compile(r"(?P<parent>.+\.experts)\.(?P<stack>gate_up|down)_proj([._](?P<role>\w+))?")
+_ROLES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
+_MOST_EXPERTS = 4096
+
+
+def respell(
+    tensors: Mapping[str, StoredTensor], renames: Mapping[str, str], dialect: Dialect
+) -> dict[str, StoredTensor]:
+    """The same bytes, with stacks taken apart and under the layout's names."""
+    respelled: dict[str, StoredTensor] = {}
+    problems = Problems()
+    for stored in tensors.values():
+        with problems.gather():
+            for tensor in _unstacked(stored, dialect):
+                name = tensor.name
+                for pattern, replacement in renames.items():
+                    name = re.sub(pattern, replacement, name)
+                if name in respelled:
+                    raise CheckpointError(f"{name} is stored twice, once as {stored.name}. Export the model again.")
+                respelled[name] = tensor if name == tensor.name else replace(tensor, name=name)
+    problems.raise_any()
+    return respelled
+
+
+def rows_of(tensor: StoredTensor, rows: range) -> StoredTensor:
+    """A slice along the first axis."""
+    row_bytes = tensor.nbytes // tensor.shape[0]
+    offset, shape = tensor.offset + rows.start * row_bytes, (len(rows), *tensor.shape[1:])
+    return replace(tensor, shape=shape, offset=offset, nbytes=len(rows) * row_bytes)
+
+
+def _unstacked(stack: StoredTensor, dialect: Dialect) -> Iterator[StoredTensor]:
+    match = _STACK.fullmatch(stack.name)
+    if match is None or not stack.shape or not 0 < stack.shape[0] <= _MOST_EXPERTS:
+        yield stack
+        return
+    role = _ROLES.get(match["role"], match["role"])
+    for index in range(stack.shape[0]):
+        expert, module = replace(rows_of(stack, range(index, index + 1)), shape=stack.shape[1:]), match["parent"]
+        parts = (
+            {"down": expert} if match["stack"] == "down" else dict(zip(("gate", "up"), _halves(expert), strict=True))
+        )
+        for kind, part in parts.items():
+            name = f"{module}.{index}.{kind}_proj"
+            if kind == "up" and role == "weight" and part.shape and (scheme := dialect.scheme_of(name)):
+                _require_whole_blocks(stack, part.shape[0], scheme.weights)
+            yield replace(part, name=f"{name}.{role}")
+
+
+def _halves(tensor: StoredTensor) -> tuple[StoredTensor, StoredTensor]:
+    """Gate's part and up's. A single scale serves both, and an odd number of rows is refused later, by its shape."""
+    if not tensor.shape or not tensor.shape[0] or tensor.shape[0] % 2:
+        return tensor, tensor
+    half = tensor.shape[0] // 2
+    return rows_of(tensor, range(half)), rows_of(tensor, range(half, 2 * half))
+
+
+def _require_whole_blocks(stack: StoredTensor, rows: int, block: object) -> None:
+    if isinstance(block, tuple) and rows % block[0] and stack.dtype.startswith("F8"):
+        raise CheckpointError(
+            f"In {stack.name}, gate and up meet inside a block of {block[0]} rows, which is not supported. "
+            "Export the model with a tensor for each expert."
+        )

@@ -1,0 +1,193 @@
+"""The engine's loop. Each step is launched before the one ahead of it is read, so the GPU never waits for Python."""
+
+import math
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8_server.engine.messages import Failure, FinishReason, Logprobs, Request, StepReport, Token
+from fp8_server.engine.options import EngineOptions
+from fp8_server.engine.run.grammar import GrammarError, Grammars, Matcher
+from fp8_server.engine.run.memory import SCORED_ROWS_AT_ONCE
+from fp8_server.engine.run.runner import running_on
+from fp8_server.engine.run.step import Step
+from fp8_server.engine.schedule.pages import PagePool
+from fp8_server.engine.schedule.sequence import Sequence
+from fp8_server.engine.workers.start import start
+
+NOT_FINITE = (
+    "The model's scores for the next token are not finite. Check the checkpoint, and try --dtype bfloat16 if it runs "
+    "in float16."
+)
+
+
+class Engine:
+    """Token ids in, token ids out. Call `step` while `has_work`, from one thread."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.info, self._runner, self._scheduler = start(options)
+        self._grammars = Grammars(self.info.folder, self.info.vocab_size, self.info.eos_token_ids)
+        self._sequences: dict[int, Sequence] = {}
+        self._compiling: dict[int, Future[Matcher]] = {}
+        self._launched: Step | None = None
+        self._last_read_at = 0.0
+        self._unreported_abort = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sequences) or self._launched is not None or self._unreported_abort
+
+    def add(self, request: Request) -> None:
+        self._check_tokens(request.prompt, self.info.max_total_tokens - 1)
+        if request.id in self._sequences:
+            raise ValueError(f"Request {request.id} is still running. Give each request its own id.")
+        if request.max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens is {request.max_new_tokens}. Ask for at least 1.")
+        if request.sampling.logit_bias:
+            self._check_tokens(list(request.sampling.logit_bias), self.info.vocab_size)
+        sequence = self._sequences[request.id] = Sequence(request, self.info.max_total_tokens)
+        if request.sampling.grammar is None:
+            self._scheduler.add(sequence)
+        else:
+            self._compiling[request.id] = self._grammars.compile(request.sampling.grammar)
+
+    def abort(self, request_id: int) -> None:
+        if sequence := self._sequences.get(request_id):
+            self._end(sequence)
+            self._unreported_abort = True
+
+    def step(self) -> StepReport:
+        """Launch the next step, and report on the one before it."""
+        with running_on(self._runner.decoder.device):
+            return self._step()
+
+    def _step(self) -> StepReport:
+        tokens: list[Token] = []
+        failures: list[Failure] = []
+        self._unreported_abort = False
+        self._admit_compiled(failures)
+        chunks = self._scheduler.schedule()
+        started = [chunk.sequence for chunk in chunks if not chunk.sequence.started]
+        for sequence in started:
+            sequence.started = True
+        finished, self._launched = self._launched, Step(self._runner, chunks) if chunks else None
+        seconds = 0.0
+        if finished is not None:
+            for sequence, token, logprobs in finished.read():
+                if not sequence.ended:
+                    self._accept(sequence, token, logprobs, tokens, failures)
+            now = time.perf_counter()
+            seconds, self._last_read_at = now - max(finished.launched_at, self._last_read_at), now
+        if self._launched is not None:
+            self._launched.launch_sampling(self._allowed_tokens(self._launched.drawing, failures))
+        pool = self._scheduler.pool
+        return StepReport(
+            tokens,
+            failures,
+            started=[sequence.request.id for sequence in started],
+            method=None if finished is None else "prefill" if finished.holds_prompt else "decode",
+            seconds=seconds,
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting) + len(self._compiling),
+            held_tokens=(pool.count - pool.available) * PAGE_SIZE,
+        )
+
+    def logits(self, token_ids: list[int]) -> Tensor:
+        """float32 [tokens, vocab] on the CPU, computed in the chunks and through the cache that a request would use."""
+        assert not self.has_work
+        self._check_tokens(token_ids, self.info.max_total_tokens)
+        sequence = self._sequences[0] = Sequence(Request(0, token_ids, 1, prompt_logprobs=0), len(token_ids))
+        self._scheduler.add(sequence)
+        pieces: list[Tensor] = []
+        try:
+            while sequence.cached < len(token_ids):
+                with running_on(self._runner.decoder.device):
+                    hidden = self._runner.run(self._scheduler.schedule())
+                    blocks = torch.cat((hidden.scoring, hidden.drawing)).split(SCORED_ROWS_AT_ONCE)
+                    pieces += [self._runner.decoder.logits(block).cpu() for block in blocks]
+            self._end(sequence)
+        finally:
+            self.reset()
+        return torch.cat(pieces)
+
+    def reset(self) -> None:
+        """Drop all requests. A step that was interrupted may have promised pages that it never wrote."""
+        if self.has_work:
+            for sequence in list(self._sequences.values()):
+                self._end(sequence)
+            self._launched, self._unreported_abort = None, False
+            self._scheduler.pool = PagePool(self._scheduler.pool.count)
+
+    def close(self) -> None:
+        self._grammars.close()
+        if self._runner.world:
+            self._runner.world.announce(None)
+
+    def _check_tokens(self, token_ids: list[int], most: int) -> None:
+        if not 0 < len(token_ids) <= most:
+            raise ValueError(f"The prompt has {len(token_ids)} tokens. It must have between 1 and {most}.")
+        for token in (min(token_ids), max(token_ids)):
+            if not 0 <= token < self.info.vocab_size:
+                raise ValueError(f"There is no token {token}. Use ids from 0 to {self.info.vocab_size - 1}.")
+
+    def _admit_compiled(self, failures: list[Failure]) -> None:
+        if self._compiling and len(self._compiling) == len(self._sequences) and self._launched is None:
+            wait(self._compiling.values(), timeout=0.005, return_when=FIRST_COMPLETED)  # Rather than spin.
+        for request_id in [request_id for request_id, future in self._compiling.items() if future.done()]:
+            sequence = self._sequences[request_id]
+            try:
+                sequence.matcher = self._compiling.pop(request_id).result()
+            except GrammarError as error:
+                self._fail(sequence, str(error), failures)
+            else:
+                self._scheduler.add(sequence)
+
+    def _allowed_tokens(self, sequences: list[Sequence], failures: list[Failure]) -> dict[int, np.ndarray]:
+        allowed = {}
+        for row, sequence in enumerate(sequences):
+            if sequence.matcher is not None and not sequence.ended:
+                try:
+                    allowed[row] = sequence.matcher.allowed()
+                except GrammarError as error:
+                    self._fail(sequence, str(error), failures)
+        return allowed
+
+    def _accept(
+        self, sequence: Sequence, token: int, logprobs: Logprobs | None, tokens: list[Token], failures: list[Failure]
+    ) -> None:
+        request = sequence.request
+        scores_prompt = request.prompt_logprobs is not None and len(sequence.tokens) == sequence.prompt_length
+        if token < 0 or (scores_prompt and any(math.isnan(entry.chosen) for entry in sequence.prompt_logprobs)):
+            self._fail(sequence, NOT_FINITE, failures)
+            return
+        sequence.tokens.append(token)
+        reason: FinishReason | None = None
+        if len(sequence.tokens) >= sequence.limit:
+            reason = "length"
+        # A grammar allows nothing after its end, so there EOS cannot be ignored.
+        elif token in self.info.eos_token_ids and (not request.ignore_eos or sequence.matcher is not None):
+            reason = "eos_token"
+        elif sequence.matcher is not None:
+            try:
+                sequence.matcher.accept(token)
+            except GrammarError as error:
+                self._fail(sequence, str(error), failures)
+                return
+        tokens.append(Token(request.id, token, reason, logprobs, sequence.prompt_logprobs if scores_prompt else None))
+        if reason:
+            self._end(sequence)
+
+    def _fail(self, sequence: Sequence, message: str, failures: list[Failure]) -> None:
+        failures.append(Failure(sequence.request.id, message))
+        self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        del self._sequences[sequence.request.id]
+        if compiling := self._compiling.pop(sequence.request.id, None):
+            compiling.cancel()
+        self._scheduler.remove(sequence)

@@ -1,0 +1,74 @@
+"""Penalties, biases and grammar masks. Each touches only the rows that ask for it."""
+
+from collections.abc import Mapping
+from collections.abc import Sequence as Many
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp8.ops.attention.batch import upload
+from fp8_server.engine.schedule.sequence import Sequence
+
+
+def penalize(scores: Tensor, sequences: Many[Sequence]) -> None:
+    rows = [row for row, sequence in enumerate(sequences) if _has_penalty(sequence)]
+    if not rows:
+        return
+    chosen = [sequences[row] for row in rows]
+    vocab = scores.shape[1]
+    lengths = [len(sequence.tokens) for sequence in chosen]
+    samplings = [sequence.request.sampling for sequence in chosen]
+    factors = [
+        (s.repetition_penalty, s.share_penalty / length, s.frequency_penalty, s.presence_penalty)
+        for s, length in zip(samplings, lengths, strict=True)
+    ]
+    tables = {
+        "tokens": np.frombuffer(b"".join([sequence.tokens for sequence in chosen]), np.int32),
+        "rows": np.array(rows),
+        "lengths": np.array(lengths),
+        "outputs_from": np.cumsum(lengths) - lengths + [sequence.prompt_length for sequence in chosen],
+        "factors": np.array(factors).clip(-1e30, 1e30).astype(np.float32).view(np.int32),
+    }
+    sent = upload(tables, scores.device)
+    # One entry for each token of each history. Entries of the same token compute and write the same score.
+    owners = torch.repeat_interleave(sent["lengths"], output_size=sum(lengths))
+    is_output = torch.arange(len(owners), device=scores.device) >= sent["outputs_from"][owners]
+    bins = owners.long() * vocab + sent["tokens"]
+    tally = scores.new_zeros(len(rows) * vocab, 2)
+    tally.index_add_(0, bins, torch.stack((torch.ones_like(is_output), is_output), dim=1).float())
+    count, output_count = tally[bins].T
+    repetition, share, frequency, presence = sent["factors"].view(torch.float32)[owners].T
+    places = (sent["rows"][owners], sent["tokens"])
+    seen = scores[places]
+    seen = torch.where(seen > 0, seen / repetition, seen * repetition)
+    scores[places] = seen - share * count - frequency * output_count - presence * (output_count > 0)
+
+
+def add_biases(scores: Tensor, sequences: Many[Sequence]) -> None:
+    entries = [
+        (row, token, bias)
+        for row, sequence in enumerate(sequences)
+        for token, bias in sequence.request.sampling.logit_bias.items()
+    ]
+    if entries:
+        rows, tokens, biases = map(np.array, zip(*entries, strict=True))
+        sent = upload(
+            {"rows": rows, "tokens": tokens, "biases": biases.astype(np.float32).view(np.int32)}, scores.device
+        )
+        scores[sent["rows"], sent["tokens"]] += sent["biases"].view(torch.float32)
+
+
+def forbid(scores: Tensor, allowed: Mapping[int, np.ndarray]) -> None:
+    """Leave each given row only the tokens whose bits are set in its mask."""
+    if not allowed:
+        return
+    sent = upload({"rows": np.array(list(allowed)), "masks": np.stack(list(allowed.values()))}, scores.device)
+    bits = (sent["masks"][:, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device)) & 1
+    # Added and not assigned, so that a NaN under the mask is still noticed.
+    scores[sent["rows"]] += torch.where(bits.flatten(1)[:, : scores.shape[1]] == 1, 0.0, -torch.inf)
+
+
+def _has_penalty(sequence: Sequence) -> bool:
+    s = sequence.request.sampling
+    return bool(s.repetition_penalty != 1 or s.share_penalty or s.frequency_penalty or s.presence_penalty)

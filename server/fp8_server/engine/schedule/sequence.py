@@ -1,0 +1,52 @@
+"""One request's progress through the engine."""
+
+import hashlib
+from array import array
+from typing import NamedTuple
+
+from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8_server.engine.messages import Logprobs, Request
+from fp8_server.engine.run.grammar import Matcher
+
+
+class Sequence:
+    def __init__(self, request: Request, max_total_tokens: int) -> None:
+        self.request = request
+        self.tokens = array("i", request.prompt)  # The prompt, then the output that the host has seen.
+        self.prompt_length = len(request.prompt)
+        self.limit = min(self.prompt_length + request.max_new_tokens, max_total_tokens)
+        # While its newest token is known only to the device: that token's row in the step that drew it.
+        self.awaited_row: int | None = None
+        self.pages = array("i")
+        self.cached = 0  # Positions that are in the cache, or will be once the launched steps end.
+        self.published = 0  # Leading pages that were offered to the prefix cache.
+        # Prompt positions whose logits are still wanted for scoring the token after them.
+        self.unscored = range(0 if request.prompt_logprobs is None else self.prompt_length - 1)
+        self.prompt_logprobs: list[Logprobs] = []
+        self.matcher: Matcher | None = None
+        self.started = False
+        self.ended = False
+        self._digests: list[bytes] = []
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + (self.awaited_row is not None)
+
+    def digests(self, pages: int) -> list[bytes]:
+        """For each of the first `pages` full pages, a digest of all tokens up to its end."""
+        for page in range(len(self._digests), pages):
+            before = self._digests[-1] if page else b""
+            content = self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE].tobytes()
+            # A collision would hand one user's context to another, so the hash is a cryptographic one.
+            self._digests.append(hashlib.sha256(before + content).digest())
+        return self._digests[:pages]
+
+
+class Chunk(NamedTuple):
+    """The tokens of one sequence that a step runs."""
+
+    sequence: Sequence
+    start: int
+    length: int
+    draws: bool  # Whether it reaches the sequence's end, and so yields a token.
+    scored: range  # Its positions that score the prompt.

@@ -1,0 +1,205 @@
+"""Runs the engine in a process of its own, so that the GPU never waits for HTTP or tokenizing."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NoReturn, Self
+
+from fp8_server.engine.messages import Failure, Request, StepReport, Token
+from fp8_server.engine.options import EngineInfo, EngineOptions
+from fp8_server.engine.workers.channel import Channel
+
+if TYPE_CHECKING:
+    from fp8_server.engine.run.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_EXIT_SECONDS = 10
+# On a CPU, torch keeps a 16-bit kernel for each of the last 1024 shapes, and batches have ever new ones: over 700 MB.
+_ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+
+
+def load_engine(options: EngineOptions) -> "Engine":
+    from fp8_server.engine.run.engine import Engine  # Brings torch, which only the engine's process needs.
+
+    return Engine(options)
+
+
+class EngineProcess:
+    """The parent's handle. Loading starts at once; both callables are pickled and run in the child."""
+
+    def __init__(
+        self,
+        load: Callable[[], "Engine"],
+        set_up_logging: Callable[[], None],
+        default_environment: Mapping[str, str] | None = None,
+        followers: Sequence["EngineProcess"] = (),
+    ) -> None:
+        self._followers = followers
+        environment = _ENVIRONMENT | dict(default_environment or {}) | dict(os.environ)
+        ours, theirs = socket.socketpair()
+        # The child inherits the mask, so a signal to the whole group cannot catch it before it ignores them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import _main; _main({theirs.fileno()})"],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        finally:
+            theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._channel = Channel(ours)
+        self._channel.send((load, set_up_logging))
+        self._ready = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._channel.close()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS if self._ready else 0)
+        finally:
+            self._process.kill()
+            self._process.communicate()
+
+    def wait_until_ready(self) -> EngineInfo:
+        """Raises ValueError, with a finished message, if the engine cannot start."""
+        if self._followers:
+            # A follower speaks only if it fails, and this rank may then be waiting for it.
+            ready, _, _ = select.select([each._channel for each in (self, *self._followers)], [], [])
+            if self._channel not in ready:
+                next(each for each in self._followers if each._channel in ready).wait_until_ready()
+        try:
+            (message,) = self._channel.wait()
+        except EOFError:
+            raise ValueError(f"The engine {self.describe_exit()} while starting.") from None
+        if isinstance(message, str):
+            raise ValueError(message)
+        self._ready = True
+        return message
+
+    def describe_exit(self) -> str:
+        try:
+            status = self._process.wait(1)
+        except subprocess.TimeoutExpired:
+            return "stopped answering"
+        if status == -signal.SIGKILL:
+            return "was killed (SIGKILL, which often means too little memory)"
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def listen(self, on_report: Callable[[StepReport], None], on_exit: Callable[[], None]) -> None:
+        """Have the running event loop call back with each report, and once if the engine dies."""
+        self._loop = loop = asyncio.get_running_loop()
+
+        def read() -> None:
+            try:
+                reports = self._channel.receive()
+            except EOFError:
+                loop.remove_reader(self._channel.fileno())
+                on_exit()
+                return
+            for report in reports:
+                on_report(report._replace(tokens=list(map(Token._make, report.tokens))))
+
+        loop.add_reader(self._channel.fileno(), read)
+
+    def add(self, request: Request) -> None:
+        self._send(request)
+
+    def abort(self, request_id: int) -> None:
+        self._send(request_id)
+
+    def _send(self, command: Request | int) -> None:
+        assert self._loop is not None
+        if not self._channel.send(command):
+            self._loop.add_writer(self._channel.fileno(), self._flush, self._loop)
+
+    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._channel.flush():
+            loop.remove_writer(self._channel.fileno())
+
+
+def _main(descriptor: int) -> None:
+    # The parent decides when to stop: it may have requests to finish first.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    os.set_inheritable(descriptor, False)  # Or a child of ours would hide our death.
+    channel = Channel(socket.socket(fileno=descriptor))
+    ((load, set_up_logging),) = channel.wait()
+    set_up_logging()
+    from fp8_server.engine.run.grammar import enlarge_thread_stacks  # Brings numpy, so not before the child is spawned.
+
+    enlarge_thread_stacks()
+    try:
+        engine = load()
+    except ValueError as error:
+        logger.debug("The engine could not start.", exc_info=True)
+        channel.send(str(error))
+        exit_now(1)
+    except Exception:
+        logger.exception("The engine could not start.")
+        exit_now(1)
+    try:
+        channel.send(engine.info)
+        _run(engine, channel)
+    except Exception:
+        logger.exception("The engine failed.")
+        exit_now(1)
+    engine.close()
+    exit_now(0)
+
+
+def _run(engine: "Engine", channel: Channel) -> None:
+    last = StepReport([], [], [], None, 0.0, running=0, waiting=0, held_tokens=0)
+    while True:
+        try:
+            commands = channel.receive() if engine.has_work else channel.wait()
+        except EOFError:
+            return
+        refusals = []
+        for command in commands:
+            if isinstance(command, int):
+                engine.abort(command)
+                continue
+            try:
+                engine.add(command)
+            except ValueError as error:
+                refusals.append(Failure(command.id, str(error)))
+        if refusals:
+            channel.send(last._replace(tokens=[], failures=refusals, started=[], method=None))
+        if engine.has_work:
+            report = engine.step()
+            if report.method is not None or report != last:  # An engine that waits for a grammar has no news.
+                # Plain tuples pickle several times faster than named ones.
+                channel.send(report._replace(tokens=list(map(tuple, report.tokens))))  # type: ignore[arg-type]
+            last = report
+
+
+def _exit_with_parent() -> None:
+    """The parent holds our standard input open, so it ends however the parent does, even in the middle of loading."""
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Leave without the interpreter's teardown, which is slow with torch and can hang after a device fault."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

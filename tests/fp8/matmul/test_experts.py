@@ -1,0 +1,121 @@
+"""Routing and the experts' product, in Triton and in torch, against float64."""
+
+import pytest
+import torch
+
+from checkpoints import relative_error
+from fp8 import Fp8Linear, ScaledTensor, fp8_quantize
+from fp8.matmul.experts import ExpertProduct
+from fp8.numbers.kernels import rows as row_kernel
+from fp8.numbers.product import Product
+from fp8.ops.routing import kernel as routing_kernel
+from fp8.ops.routing import route_torch
+from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, nearest, randn, real_values
+
+# The result is rounded to 16 bits once, and Hopper's FP8 sums add less.
+LIMIT = 0.003
+SMALL, QWEN3_30B = (5, 2, 64, 192), (128, 8, 1536, 2048)
+SCHEMES = {
+    "static": ("row", "row"),
+    "dynamic": ("row", "row"),
+    "block": ((64, 128), (1, 128)),
+    "one-scale": ("tensor", "row"),
+    "weight-only": ("row", None),
+}
+
+
+def routed(tokens, experts, choices, device):
+    """The last expert gets no token, and the first gets all."""
+    logits = randn(1, tokens, experts, seed=3)
+    logits[..., 0], logits[..., -1] = 4, -30
+    return routing_kernel.route(Product(logits.to(device)), choices, True)
+
+
+def exact(inputs, weights, routing):
+    inputs = inputs.repeat(routing.experts.numel() // len(inputs), 1)
+    chosen = routing.experts.flatten()
+    sums = inputs.new_zeros(len(chosen), weights.shape[1])
+    for expert, weight in enumerate(weights):
+        sums[chosen == expert] = inputs[chosen == expert] @ weight.T
+    return sums.unflatten(0, routing.experts.shape)
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.parametrize(("experts", "choices"), [(5, 3), (8, 8), (128, 8)])
+def test_routing_matches_the_reference_and_lists_every_pair_once(experts, choices, renormalize, device):
+    logits = Product(randn(1, 7, experts).to(device) * 3)
+
+    routing, wanted = (route(logits, choices, renormalize) for route in (routing_kernel.route, route_torch))
+
+    assert torch.equal(routing.experts, wanted.experts)
+    torch.testing.assert_close(routing.weights, wanted.weights)
+    for expert, (count, members) in enumerate(zip(routing.counts, routing.members, strict=True)):
+        assert sorted(members[:count].tolist()) == (wanted.experts.flatten() == expert).nonzero()[:, 0].tolist()
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_token_that_is_not_finite_stays_so_and_within_the_tables(poison, device):
+    logits = randn(1, 3, 5).to(device)
+    logits[0, 1, 2] = poison
+
+    routing = routing_kernel.route(Product(logits), 3, True)
+
+    assert len(set(routing.experts[:, 1].tolist()) & set(range(5))) == 3
+    assert routing.weights.isnan().any(0).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("backend", "sizes", "token_counts"),
+    [
+        ("reference", SMALL, [1, 19]),
+        ("triton", SMALL, [1, 19]),
+        pytest.param("triton", QWEN3_30B, [1, 256, 500, 2000], marks=ON_GPU),
+        pytest.param("as on sm_80", SMALL, [1, 200], marks=ON_GPU),
+    ],
+)
+def test_each_pair_meets_its_own_experts_weight_and_scales(scheme, backend, sizes, token_counts, device, pretend):
+    (experts, choices, outputs, inputs), (granularity, activations) = sizes, SCHEMES[scheme]
+    if backend == "as on sm_80":
+        pretend(GPUS["sm_80"])
+    sizes_by_expert = torch.linspace(0.01, 0.2, experts, device=device)
+    values = randn(outputs, inputs).to(device)[None] * sizes_by_expert[:, None, None]
+    weight = fp8_quantize(values.roll(1, 2).cumsum(0).flatten(0, 1) / experts, granularity=granularity)
+    input_scales = sizes_by_expert / 10 if scheme == "static" else None  # The smallest make inputs saturate.
+    layer = Fp8Linear(weight, activations=activations, backend=backend.replace("as on sm_80", "auto"))
+    product = ExpertProduct.fp8(layer, experts, input_scales, KERNEL_DTYPE)
+    real_weights = real_values(weight).unflatten(0, (experts, outputs))
+
+    for tokens in token_counts:
+        routing = routed(tokens, experts, choices, device)
+        for rows in [tokens * choices] if input_scales is not None else [tokens, tokens * choices]:
+            plain = randn(rows, inputs, seed=1).to(device, KERNEL_DTYPE)
+            x = row_kernel.quantize(plain, product.rounding_for(routing))
+            real = real_values(x) if isinstance(x, ScaledTensor) else x.double()
+            if input_scales is not None and isinstance(x, ScaledTensor):
+                own = input_scales[routing.experts.flatten(), None].double()
+                assert relative_error(real, nearest(plain / own, E4M3) * own) < 0.002  # A rare tie may tip.
+            wanted = exact(real, real_weights, routing)
+
+            weighted = rows > tokens
+            actual = product.multiply(x, routing, weighted=weighted)
+            assert relative_error(actual, wanted * routing.weights[..., None] if weighted else wanted) < LIMIT
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_16_bit_experts(backend, device):
+    weight, x = (randn(*shape).to(device, KERNEL_DTYPE) for shape in ((5 * 70, 100), (40, 100)))
+    routing = routed(40, 5, 2, device)
+
+    actual = ExpertProduct.dense(weight, 5, backend).multiply(x, routing, weighted=False)
+
+    assert relative_error(actual, exact(x.double(), weight.double().view(5, 70, 100), routing)) < LIMIT
+
+
+@pytest.mark.parametrize("backend", ["scaled-mm", "fbgemm"])
+def test_a_forced_backend_without_an_experts_product_is_an_error(backend, pretend):
+    pretend(GPUS["sm_90"])
+    layer = Fp8Linear(fp8_quantize(randn(64, 32)), backend=backend)
+
+    with pytest.raises(ValueError, match="no product for a stack of experts"):
+        ExpertProduct.fp8(layer, 2, None, torch.bfloat16)

@@ -1,0 +1,219 @@
+"""The cache's kernels against the torch reference, and both kinds of attention against float64."""
+
+from array import array
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from checkpoints import relative_error
+from fp8.numbers.product import Product
+from fp8.numbers.rounding import Rounding
+from fp8.ops.attention import kernel as attention_kernel
+from fp8.ops.attention import twin
+from fp8.ops.attention.batch import Span, attention_tables
+from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8.ops.attention.page_kernel import dequantize_pages
+from fp8.ops.norms import Norm
+from fp8.ops.rope import kernel as rope_kernel
+from fp8.ops.rope import rope_append_torch
+from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, randn, same_bytes
+from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
+
+KINDS = ["16-bit", "stored", "per-token"]
+HEAD_SIZES = [64, 80, 96, 128, 256]
+MIXED = [(0, 1), (31, 1), (32, 1), (290, 1), (0, 2), (70, 140)]
+# Keys, values, weights and the result are each rounded to bfloat16 once, at 0.0017 a time.
+LIMIT = 0.005
+
+
+def filled(kind, shapes, kv_heads, size, device, key_size=1.0, value_size=1.0, offset=0.0):
+    """A cache that holds the contexts of `shapes`, with NaN everywhere else."""
+    spans, pages = scattered_spans(shapes)
+    cache = poisoned_cache(kind, pages, kv_heads, size, KERNEL_DTYPE, device)
+    for seed, span in enumerate(spans):
+        fill(cache, span, seed, key_size, value_size, offset)
+    return cache, spans
+
+
+def fill(cache, span, seed=0, key_size=1.0, value_size=1.0, offset=0.0):
+    end, device = span.start + span.length, cache.keys.device
+    heads = randn(end, 3, cache.kv_heads * cache.head_size, seed=seed) * (randn(end, 1, 1, seed=seed + 1) / 3).exp()
+    heads = (heads + offset) * torch.tensor([0, key_size, value_size])[:, None]
+    batch = batch_of([Span(0, end, span.pages)], cache.kv_heads, device)
+    rotary = random_rotary(end, cache.head_size, device)
+    rope_append_torch(Product(heads.flatten(1)[None].to(device)), rotary, None, cache, batch)
+
+
+def held(cache, span):
+    """float64 keys and values [tokens, kv_heads, size], fetched token by token."""
+    positions = torch.arange(span.start + span.length)
+    pages, offsets = torch.tensor(span.pages)[positions // PAGE_SIZE], positions % PAGE_SIZE
+    for store, scales in ((cache.keys, cache.key_scales), (cache.values, cache.value_scales)):
+        rows = store.view(torch.uint8)[pages, :, offsets].view(store.dtype).double()
+        yield rows if scales is None else rows * (scales[pages, :, offsets] if scales.ndim > 1 else scales)[..., None]
+
+
+def exact_attention(queries, cache, spans, window):
+    results = []
+    for span, rows in zip(spans, queries.double().split([span.length for span in spans]), strict=True):
+        keys, values = held(cache, span)
+        scores = torch.einsum("qhgd,khd->hgqk", rows.unflatten(1, (cache.kv_heads, -1)), keys) / cache.head_size**0.5
+        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(span.start)
+        visible = visible.triu(span.start - window + 1) if window else visible
+        results.append(torch.einsum("hgqk,khd->qhgd", scores.masked_fill(~visible, -torch.inf).softmax(-1), values))
+    return torch.cat(results).flatten(1)
+
+
+def assert_attends_right(ops, cache, spans, group, window=None, padding=0, query_size=1.0):
+    device = cache.keys.device
+    batch = batch_of(spans, cache.kv_heads, device, padding)
+    real = batch.slots >= 0
+    queries = (randn(len(real), cache.kv_heads * group, cache.head_size) * query_size).to(device, KERNEL_DTYPE)
+    queries[~real] = torch.nan
+
+    result = ops.attend(queries, cache, batch, window, None)
+
+    lengths = [span.length for span in spans]
+    wanted = exact_attention(queries[real], cache, spans, window)
+    for actual_rows, wanted_rows in zip(result[real].split(lengths), wanted.split(lengths), strict=True):
+        assert relative_error(actual_rows, wanted_rows) < LIMIT
+    assert not result[~real].any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("size", HEAD_SIZES)
+def test_attention_matches_float64_and_never_reads_what_was_not_written(kind, size, device):
+    cache, spans = filled(kind, MIXED, 2, size, device)
+
+    for ops in (attention_kernel, twin):
+        assert_attends_right(ops, cache, spans, group=3, padding=2)
+
+
+@pytest.mark.parametrize("window", [1, 45])
+def test_a_window_hides_older_tokens(window, device):
+    cache, spans = filled("per-token", MIXED, 2, 64, device)
+
+    for ops in (attention_kernel, twin):
+        assert_attends_right(ops, cache, spans, group=1, window=window)
+
+
+@pytest.mark.parametrize(("key_size", "query_size"), [(1000, 0.001), pytest.param(1e-6, 1e6, marks=ON_GPU)])
+def test_computed_scales_keep_very_large_and_very_small_numbers(key_size, query_size, device):
+    cache, spans = filled("per-token", MIXED, 2, 64, device, key_size, value_size=0.0005)
+    unrounded, _ = filled("16-bit", MIXED, 2, 64, device, key_size, value_size=0.0005)
+
+    assert_attends_right(attention_kernel, cache, spans, group=3, query_size=query_size)
+    for actual, wanted in zip(held(cache, spans[-1]), held(unrounded, spans[-1]), strict=True):
+        assert relative_error(actual, wanted) < 0.03  # e4m3's own noise is 0.026.
+
+
+@pytest.mark.parametrize("granularity", ["row", (1, 128), "tensor"])
+@pytest.mark.parametrize(("heads", "size"), [(6, 64), (4, 80), pytest.param(32, 128, marks=ON_GPU)])
+def test_attention_rounds_its_result_for_the_next_product(granularity, heads, size, device):
+    cache, spans = filled("stored", MIXED[:4], 2, size, device)
+    batch, queries = batch_of(spans, 2, device), randn(4, heads, size).to(device, KERNEL_DTYPE)
+    stored = torch.full((1, 1), 0.002, device=device) if granularity == "tensor" else None
+    rounding = Rounding(granularity, E4M3, 448.0, stored)
+
+    actual = attention_kernel.attend(queries, cache, batch, None, rounding)
+
+    wanted = rounding.apply(exact_attention(queries, cache, spans, None))
+    torch.testing.assert_close(actual.scale, wanted.scale, rtol=0.008, atol=0)  # Two bfloat16 roundings.
+    assert relative_error(actual.dequantize(), wanted.dequantize()) < 0.02  # Values near a tie take the other code.
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [*((6, 3, size) for size in HEAD_SIZES), pytest.param(32, 8, 128, marks=ON_GPU)]
+)
+def test_rope_and_append_write_what_the_reference_writes_and_nothing_else(kind, heads, kv_heads, size, device):
+    spans, pages = scattered_spans([(33, 1), (28, 6)])
+    batch, rotary = batch_of(spans, kv_heads, device, padding=1), random_rotary(40, size, device)
+    cols = (heads + 2 * kv_heads) * size
+    qkv = Product(randn(2, 8, cols).to(device) * 9, randn(8, 1).to(device), randn(cols, 1).to(device))
+    norms = tuple(Norm(randn(size, seed=s).to(device, KERNEL_DTYPE), 0.5) for s in (1, 2)) if size % 64 == 0 else None
+    cache, wanted = (poisoned_cache(kind, pages, kv_heads, size, KERNEL_DTYPE, device) for _ in range(2))
+
+    queries = rope_kernel.rope_append(qkv, rotary, norms, cache, batch)
+
+    assert relative_error(queries, rope_append_torch(qkv, rotary, norms, wanted, batch)) < 5e-4
+    for name in ("keys", "values", *(["key_scales", "value_scales"] if kind == "per-token" else [])):
+        written, expected = getattr(cache, name).float(), getattr(wanted, name).float()
+        assert torch.equal(written.isnan(), expected.isnan())
+        # float32 rounding may tip a rare value to the next code.
+        assert (~torch.isclose(written, expected, rtol=1e-5, equal_nan=True)).sum() <= 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("size", HEAD_SIZES)
+def test_pages_dequantize_exactly_with_zeros_past_the_end(kind, size, device):
+    cache, spans = filled(kind, [(30, 11)], 2, size, device)
+
+    context = dequantize_pages(cache, batch_of(spans, 2, device).context_pages)
+
+    wanted = torch.stack(list(held(cache, spans[0]))).transpose(1, 2).float().to(KERNEL_DTYPE)
+    assert torch.equal(context[:, :, :41, :size], wanted)
+    assert not context[:, :, 41:].any()
+    assert not context[..., size:].any()
+
+
+@ON_GPU
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_sm_80_variants_run(kind, device, pretend):
+    pretend(GPUS["sm_80"])
+    spans, pages = scattered_spans([(0, 1), (0, 200)])
+    cache, wanted = (poisoned_cache(kind, pages, 2, 128, KERNEL_DTYPE, device) for _ in range(2))
+    qkv, rotary = Product(randn(1, 201, 8 * 128).to(device)), random_rotary(200, 128, device)
+
+    rope_kernel.rope_append(qkv, rotary, None, cache, batch_of(spans, 2, device))
+    rope_append_torch(qkv, rotary, None, wanted, batch_of(spans, 2, device))
+
+    assert same_bytes(cache.values, wanted.values)
+    assert_attends_right(attention_kernel, cache, [Span(199, 1, spans[1].pages), spans[1]], group=2)
+
+
+@ON_GPU
+@pytest.mark.parametrize("kind", KINDS)
+def test_attention_over_128k_tokens_is_as_precise_as_over_few(kind, device):
+    cache, spans = filled(kind, [(131071, 1), (131000, 72)], 2, 128, device, key_size=0.1, offset=3.0)
+
+    assert_attends_right(attention_kernel, cache, spans, group=3)
+
+
+@ON_GPU
+def test_llama_8b_shapes(device):
+    cache, spans = filled("per-token", [*((37 * n, 1) for n in range(64)), (0, 1500), (900, 300)], 8, 128, device)
+
+    assert_attends_right(attention_kernel, cache, spans, group=4)
+
+
+@ON_GPU
+def test_the_last_pages_of_a_cache_beyond_2_to_the_31_elements_read_back(device):
+    pages = 2**31 // (8 * PAGE_SIZE * 128) + 8
+    cache = poisoned_cache("per-token", pages, 8, 128, KERNEL_DTYPE, device)
+    span = Span(0, 2 * PAGE_SIZE, array("i", [pages - 1, pages - 2]))
+    qkv = randn(1, span.length, 48 * 128).to(device)
+
+    rope_kernel.rope_append(
+        Product(qkv), random_rotary(span.length, 128, device), None, cache, batch_of([span], 8, device)
+    )
+
+    assert relative_error(list(held(cache, span))[1].flatten(1), qkv[0, :, 40 * 128 :]) < 0.03
+    assert_attends_right(attention_kernel, cache, [Span(span.length - 1, 1, span.pages), span], group=4)
+
+
+@given(st.lists(st.integers(0, 9000), min_size=1, max_size=40), st.integers(0, 8), st.sampled_from([1, 8, 64]))
+def test_decode_tables_keep_their_size_and_give_every_row_its_parts(starts, padding, kv_heads):
+    spans, _ = scattered_spans([(start, 1) for start in starts])
+    rows = len(spans) + padding
+
+    tables, recorded = attention_tables(spans, rows, kv_heads), attention_tables([], rows, kv_heads)
+
+    assert all(tables[name].shape == recorded[name].shape for name in tables if name != "pages")
+    for row, span in enumerate(spans):
+        parts = tables["parts"][tables["part_starts"][row] : tables["part_starts"][row + 1]].tolist()
+        first_page = parts[0][4]
+        assert parts == [[row, index, len(parts), span.start + 1, first_page] for index in range(len(parts))]
+        assert tables["pages"][first_page : first_page + len(span.pages)].tolist() == list(span.pages)

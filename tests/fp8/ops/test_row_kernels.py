@@ -1,0 +1,101 @@
+"""Each fused kernel against its unfused reference."""
+
+import pytest
+import torch
+
+from checkpoints import relative_error
+from fp8 import ScaledTensor, fp8_quantize
+from fp8.numbers.kernels import rows as row_kernel
+from fp8.numbers.product import Product
+from fp8.numbers.rounding import Rounding
+from fp8.ops.activations import kernel as activation_kernel
+from fp8.ops.activations import swiglu_torch
+from fp8.ops.norms import Norm, add_norm_torch
+from fp8.ops.norms import kernel as norm_kernel
+from numerics import E4M3, E5M2, FNUZ, KERNEL_DTYPE, ON_GPU, finite_values, randn, same_bytes
+
+ROUNDINGS = ["none", "static", "row", "bounded", "group", "power-of-two", "tensor"]
+
+
+def rounding_called(name, device, dtype=E4M3):
+    limit = torch.finfo(dtype).max
+    return {
+        "none": None,
+        "static": Rounding("tensor", dtype, limit, torch.full((1, 1), 0.003, device=device)),
+        "row": Rounding("row", dtype, limit),
+        "bounded": Rounding("row", dtype, limit, upper_bound=1.5),
+        "group": Rounding((1, 128), dtype, limit),
+        "power-of-two": Rounding((1, 128), dtype, limit, power_of_two=True),
+        "tensor": Rounding("tensor", dtype, limit),
+    }[name]
+
+
+def unfinished(form, rows, cols, device):
+    if form == "split":
+        return Product(randn(4, rows, cols).to(device) / 2)
+    scales = (randn(rows, 1, seed=1).abs() + 0.5) / 1000, randn(cols, 1, seed=2).abs() + 0.5
+    sums, bias = (randn(1, rows, cols) * 1000).to(device, KERNEL_DTYPE), randn(cols, seed=3).to(device, KERNEL_DTYPE)
+    return Product(sums, *(scale.to(device) for scale in scales), bias)
+
+
+def assert_same_but_for_float32_rounding(actual, wanted):
+    if not isinstance(wanted, ScaledTensor):
+        assert actual.dtype == wanted.dtype
+        assert relative_error(actual, wanted) < 5e-4  # A few values fall on the other side of a 16-bit tie.
+        return
+    assert actual.granularity == wanted.granularity
+    torch.testing.assert_close(actual.scale, wanted.scale, rtol=1e-5, atol=0)
+    steps = (actual.data.view(torch.uint8).int() - wanted.data.view(torch.uint8).int()).abs()
+    assert steps.max() <= 1
+    assert steps.float().mean() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [E4M3, FNUZ, E5M2])
+@pytest.mark.parametrize("name", ROUNDINGS[1:])
+def test_the_kernel_rounds_bit_for_bit_like_fp8_quantize(name, dtype, device):
+    rows = 2048 if device.type == "cuda" else 6
+    x = (randn(rows, 1100) * randn(rows, 1100, seed=1).mul(3).exp()).clamp(-6e4, 6e4).to(device, KERNEL_DTYPE)
+    x[0], x[1, :200] = 0, -0.0
+    rounding = rounding_called(name, device, dtype)
+
+    actual = row_kernel.quantize(x, rounding)
+
+    options = {"granularity": rounding.granularity, "power_of_two": rounding.power_of_two, "dtype": dtype}
+    wanted = fp8_quantize(x, rounding.scale, rounding.upper_bound, **options)
+    assert torch.equal(actual.scale, wanted.scale)
+    assert same_bytes(actual.data, wanted.data)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, FNUZ, E5M2])
+def test_ties_overflow_and_nan_round_like_fp8_quantize(dtype, device):
+    values = finite_values(dtype)
+    x = torch.cat((values, (values[1:] + values[:-1]) / 2, torch.tensor([1e9, -torch.inf, -1e-30, torch.nan]))) * 3
+    x, scale = x.float().to(device)[None], torch.full((1, 1), 3.0, device=device)
+
+    actual = row_kernel.quantize(x, Rounding("tensor", dtype, values.max().item(), scale)).data.float()
+
+    torch.testing.assert_close(actual, fp8_quantize(x, scale, dtype=dtype).data.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ROUNDINGS[:-1])
+@pytest.mark.parametrize("form", ["split", "unscaled"])
+@pytest.mark.parametrize(("rows", "cols"), [(3, 1100), pytest.param(300, 14336, marks=ON_GPU)])
+def test_swiglu(name, form, rows, cols, device):
+    arguments = (unfinished(form, rows, 2 * cols, device), KERNEL_DTYPE, rounding_called(name, device))
+
+    assert_same_but_for_float32_rounding(activation_kernel.swiglu(*arguments), swiglu_torch(*arguments))
+
+
+@pytest.mark.parametrize("name", ROUNDINGS[:-1])
+@pytest.mark.parametrize("form", [None, "split", "unscaled"])
+@pytest.mark.parametrize(("rows", "cols"), [(3, 1100), pytest.param(300, 4096, marks=ON_GPU)])
+def test_add_norm(name, form, rows, cols, device):
+    before = randn(rows, cols, seed=4).to(device, KERNEL_DTYPE)
+    update, norm = form and unfinished(form, rows, cols, device), Norm(randn(cols, seed=5).to(before), 1e-2)
+    residual, wanted_residual = before.clone(), before.clone()
+    add_norm_torch(wanted_residual, update, norm, None)
+
+    actual = norm_kernel.add_norm(residual, update, norm, rounding_called(name, device))
+
+    assert_same_but_for_float32_rounding(residual, wanted_residual)
+    assert_same_but_for_float32_rounding(actual, add_norm_torch(residual, None, norm, rounding_called(name, device)))
