@@ -13,13 +13,21 @@ TORCH ?= torch==2.11.0
 TRITON ?= triton==3.6.0
 endif
 
-.PHONY: serve test lint
+# The tests start dozens of interpreters. Unless the first may save its bytecode, each compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: serve test test-all lint
 
 serve: $(VENV)/.serve
 	$(BIN)/fp8-server serve --model-id $(MODEL) --quantize fp8 $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: lint
+	$(PYTEST)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -23,7 +23,7 @@ jobs:
           python-version: "3.11"
       - name: Make room for the CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: make test
+      - run: make test-all
 
   image:
     runs-on: ubuntu-24.04
