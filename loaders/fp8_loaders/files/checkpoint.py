@@ -8,7 +8,7 @@ from typing import Any
 
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.folder import Folder
-from fp8_loaders.files.settings import Settings, read_json
+from fp8_loaders.files.settings import Settings, read_json, read_optional_json
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 _CONFIG_FILES = {"generation_config.json", "hf_quant_config.json"}
@@ -89,7 +89,7 @@ def _small_files(names: set[str], headers_only: bool) -> list[str]:
 
 
 def _optional_json(folder: Path, name: str) -> Settings:
-    return Settings(read_json(folder / name) if os.path.lexists(folder / name) else {}, f"{name}: ")
+    return Settings(read_optional_json(folder / name), f"{name}: ")
 
 
 def _eos_token_ids(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:

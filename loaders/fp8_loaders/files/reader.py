@@ -16,9 +16,9 @@ from torch import Tensor
 
 from fp8 import fp8_quantize
 from fp8_loaders.errors import CheckpointError
+from fp8_loaders.files.dtypes import FLOATS, FP8_CODES
 from fp8_loaders.files.folder import Folder
 from fp8_loaders.files.headers import StoredTensor
-from fp8_loaders.plan.inventory import FLOATS, FP8_CODES
 
 # One thread copies out of the page cache at a fraction of what the bus to a GPU carries.
 THREADS = 12

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import reprlib
 from collections.abc import Mapping
@@ -23,6 +24,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if content.startswith(LFS_POINTER):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
     return parse_json(content, str(path))
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """As `read_json`, but empty if there is no such file. A broken link is still an error."""
+    return read_json(path) if os.path.lexists(path) else {}
 
 
 def parse_json(content: bytes | str, origin: str) -> dict[str, Any]:

@@ -1,23 +1,11 @@
 """A checkpoint's tokenizer. Importing this needs neither torch nor transformers."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    """One of the tokenizer's optional files; empty if it is absent."""
-    if not path.is_file():
-        return {}
-    try:
-        config = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path} cannot be read: {error}. Download or export it again.") from error
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} does not hold a JSON object. Download or export it again.")
-    return config
+from fp8_loaders.files.settings import read_optional_json
 
 
 def load_tokenizer(folder: str | Path) -> Tokenizer:
@@ -34,7 +22,7 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
     # Calibration tools leave their own length limit in the file.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    _add_tokens_listed_only_in_config(tokenizer, read_json_object(path.with_name("tokenizer_config.json")))
+    _add_tokens_listed_only_in_config(tokenizer, read_optional_json(path.with_name("tokenizer_config.json")))
     return tokenizer
 
 

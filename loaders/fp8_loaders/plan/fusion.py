@@ -13,7 +13,7 @@ from fp8.numbers.formats import E4M3
 from fp8.numbers.scaled_tensor import Granularity, scale_shape
 from fp8_loaders.dialects.description import Scheme
 from fp8_loaders.errors import CheckpointError
-from fp8_loaders.plan.inventory import FP8_CODES
+from fp8_loaders.files.dtypes import FP8_CODES
 from fp8_loaders.plan.linears import LinearPlan
 
 

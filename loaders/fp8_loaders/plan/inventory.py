@@ -3,19 +3,16 @@
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from types import MappingProxyType
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fp8.numbers.formats import E4M3, E4M3_FNUZ, E5M2
 from fp8_loaders.errors import CheckpointError
+from fp8_loaders.files.dtypes import FLOATS
 from fp8_loaders.files.folder import Folder
 from fp8_loaders.files.headers import PARALLEL_READS, StoredTensor
 
-FP8_CODES = MappingProxyType({"F8_E4M3": E4M3, "F8_E4M3FNUZ": E4M3_FNUZ, "F8_E5M2": E5M2})
-FLOATS = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64})
 EXPORT_AGAIN = "Export the model again."
 
 _SMALL_TENSOR = re.compile(r"(scale|scale_inv|zero_point)$")

@@ -8,8 +8,9 @@ from torch import Tensor
 from fp8.numbers.scaled_tensor import Granularity, scale_shape
 from fp8_loaders.dialects.description import USE_FP8, Dialect, Scheme
 from fp8_loaders.errors import CheckpointError, Problems
+from fp8_loaders.files.dtypes import FLOATS, FP8_CODES
 from fp8_loaders.files.headers import StoredTensor
-from fp8_loaders.plan.inventory import EXPORT_AGAIN, FLOATS, FP8_CODES, Inventory
+from fp8_loaders.plan.inventory import EXPORT_AGAIN, Inventory
 from fp8_loaders.plan.layout import LinearSlot
 from fp8_loaders.weights import SharedInput
 

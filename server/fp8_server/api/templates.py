@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fp8_loaders.files.tokenizer import read_json_object
+from fp8_loaders.files.settings import read_optional_json
 from fp8_server.api.errors import template_error
 
 Message = dict[str, Any]
@@ -68,10 +68,10 @@ class ChatTemplates:
 
     def _load(self, for_tools: bool) -> ChatTemplate:
         folder = self._folder
-        config = read_json_object(folder / "special_tokens_map.json") | read_json_object(
+        config = read_optional_json(folder / "special_tokens_map.json") | read_optional_json(
             folder / "tokenizer_config.json"
         )
-        stored = config.get("chat_template") or read_json_object(folder / "chat_template.json").get("chat_template")
+        stored = config.get("chat_template") or read_optional_json(folder / "chat_template.json").get("chat_template")
         sources = (
             {each["name"]: each["template"] for each in stored} if isinstance(stored, list) else {"default": stored}
         )
