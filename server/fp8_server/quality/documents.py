@@ -1,5 +1,6 @@
 """A user's file of plain text or JSON Lines, however it was saved, as documents."""
 
+import io
 import json
 import re
 from pathlib import Path
@@ -41,15 +42,14 @@ def read_documents(path: Path, templates: ChatTemplates) -> list[Document]:
 
 
 def read_text(path: Path) -> str:
+    """Any Unicode encoding and line ends. No code page is guessed: statistical detectors also misread valid UTF-8."""
     try:
         content = path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}. Name a text file.") from None
-    encoding = json.detect_encoding(content)  # By the byte order mark, or else by where the first zero bytes are.
-    try:
-        text = _unix_lines(content.decode(encoding))
     except UnicodeDecodeError as error:
-        line = _unix_lines(error.object[: error.start].decode(encoding, "replace")).count("\n") + 1
+        line = len(re.split(r"\r\n?|\n", error.object[: error.start].decode(error.encoding, "replace")))
         raise ValueError(
             f"{path}, line {line}: this is not {error.encoding.upper()} text. Save the file as UTF-8, and unpack it "
             "if it is compressed."
@@ -58,10 +58,6 @@ def read_text(path: Path) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{path}, line {line}: this is binary data, not text. Save the file as UTF-8.")
     return text
-
-
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _is_record(line: str) -> bool:

@@ -48,6 +48,12 @@ def test_json_lines_are_the_same_in_every_encoding(read, texts, encoding, line_e
     assert read(content.encode(encoding), "data") == [list(text.encode()) for text in texts]
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("text", ["ab", "\x1b[31mred\x1b[0m log\n" * 8, "+/v8 abc"], ids=["short", "log", "like UTF-7"])
+def test_text_that_misleads_statistical_detectors_is_read_exactly(read, text, encoding):
+    assert read(text.encode(encoding)) == [list(text.encode())]
+
+
 def test_joined_files_may_have_a_mark_on_every_line(read):
     assert read('{"text": "ab"}\n'.encode("utf-8-sig") * 2) == [list(b"ab")] * 2
 
