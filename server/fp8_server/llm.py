@@ -6,17 +6,18 @@ import operator
 import os
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from fp8_loaders.files.tokenizer import load_tokenizer
-from fp8_server.engine.messages import Request, Sampling, Token
+from fp8_server.engine.messages import Sampling, Token
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.run.engine import Engine
-from fp8_server.text.detokenizer import Detokenizer
+from fp8_server.text.events import joined_text
+from fp8_server.text.jobs import Choice, Job
+from fp8_server.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +66,8 @@ class LLM:
             cuda_memory_fraction=cuda_memory_fraction,
         )
         self._engine: Engine | None = Engine(options)
-        self._tokenizer = load_tokenizer(self._engine.info.folder)
+        self._vocabulary = Vocabulary(self._engine.info.folder)
+        self._vocabulary.mark_special(self._engine.info.eos_token_ids)
 
     def generate(
         self,
@@ -88,22 +90,13 @@ class LLM:
         ):
             if not valid:
                 raise ValueError(f"{name} is {value}. It must be {wanted}.")
-        requests = [
-            Request(
-                index,
-                self._tokenizer.encode(prompt).ids if isinstance(prompt, str) else _token_ids(prompt),
-                max_new_tokens,
-                Sampling(
-                    repetition_penalty=repetition_penalty,
-                    temperature=temperature,
-                    top_k=top_k,
-                    top_p=top_p,
-                    seed=secrets.randbits(64) if seed is None else seed,
-                ),
-            )
-            for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts)
-        ]
-        return [self._completion(*pair) for pair in zip(requests, self._run(requests), strict=True)]
+        sampling = Sampling(repetition_penalty=repetition_penalty, temperature=temperature, top_k=top_k, top_p=top_p)
+        jobs = []
+        for prompt in [prompts] if isinstance(prompts, str) else prompts:
+            token_ids = self._vocabulary.encode(prompt) if isinstance(prompt, str) else _token_ids(prompt)
+            seeded = replace(sampling, seed=secrets.randbits(64) if seed is None else seed)
+            jobs.append(Job(token_ids, max_new_tokens, seeded))
+        return [self._completion(job, tokens) for job, tokens in zip(jobs, self._run(jobs), strict=True)]
 
     def logits(self, token_ids: Iterable[int]) -> Tensor:
         """float32 [tokens, vocab] on the CPU, through the serving path and its KV cache."""
@@ -128,12 +121,12 @@ class LLM:
             raise ValueError("This LLM was closed. Make a new one.")
         return self._engine
 
-    def _run(self, requests: list[Request]) -> list[list[Token]]:
+    def _run(self, jobs: list[Job]) -> list[list[Token]]:
         engine = self._open_engine()
-        outputs: list[list[Token]] = [[] for _ in requests]
+        outputs: list[list[Token]] = [[] for _ in jobs]
         try:
-            for request in requests:
-                engine.add(request)
+            for index, job in enumerate(jobs):
+                engine.add(job.request(index))
             while engine.has_work:
                 report = engine.step()
                 for failure in report.failures:
@@ -144,11 +137,9 @@ class LLM:
             engine.reset()
         return outputs
 
-    def _completion(self, request: Request, tokens: list[Token]) -> Completion:
-        detokenizer = Detokenizer(self._tokenizer, request.prompt)
-        token_ids = [token.id for token in tokens]
-        text = "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()
-        return Completion(text, token_ids, str(tokens[-1].finish_reason))
+    def _completion(self, job: Job, tokens: list[Token]) -> Completion:
+        deltas = list(map(Choice(0, job, self._vocabulary).push, tokens))
+        return Completion(joined_text(deltas), [token.id for token in tokens], str(deltas[-1].finish_reason))
 
 
 def _token_ids(ids: Iterable[int]) -> list[int]:

@@ -12,12 +12,13 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.config import BackpressureConfig
 
-from fp8_server.api.app import create_app
-from fp8_server.api.jobs import Vocabulary
-from fp8_server.api.service import Service
+from fp8_server.api.http.app import create_app
+from fp8_server.api.http.service import Service
+from fp8_server.api.protocols import ROUTES
 from fp8_server.cli.serve import SetUp, ensure_writable_kernel_cache, set_up_from
 from fp8_server.engine.run.grammar import enlarge_thread_stacks
 from fp8_server.engine.workers.launch import engine_processes
+from fp8_server.text.vocabulary import Vocabulary
 
 __all__ = ["build"]
 
@@ -87,7 +88,7 @@ class _Replica:
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         self._engine.listen(self._service.dispatcher.on_report, self._on_engine_exit)
-        app = create_app(self._service)
+        app = create_app(self._service, ROUTES)
         gc.freeze()  # Or each full collection would walk every imported module, and pause all streams.
         return app
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from fp8_server.api.settings import installed_version
+from fp8_server.api.http.settings import installed_version
 
 
 def option(panel: str, envvar: str, meaning: str, *names: str, **more: Any) -> Any:

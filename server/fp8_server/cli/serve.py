@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fp8_server.api.settings import Settings
+from fp8_server.api.http.settings import Settings
 from fp8_server.cli import flags, logs, tgi_flags
 from fp8_server.cli.flags import count, option
 from fp8_server.engine.options import EngineOptions, Rendezvous
@@ -182,9 +182,11 @@ def serve(context: typer.Context, **values: Any) -> None:
         _bind(address, set_up.port) as listener,
         launch.engine_processes(options, set_up.local_ranks, set_up.set_up_logging) as engine,
     ):
-        from fp8_server.api import server  # Only now, so that FastAPI is imported while the engine imports torch.
+        # Only now, so that FastAPI is imported while the engine imports torch.
+        from fp8_server.api.http import server
+        from fp8_server.api.protocols import ROUTES
 
-        status = server.serve(engine, listener, set_up.settings)
+        status = server.serve(engine, listener, set_up.settings, ROUTES)
     raise typer.Exit(status)
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from fp8_server.api.chat import Message
-from fp8_server.api.errors import ApiError
-from fp8_server.api.templates import ChatTemplates
+from fp8_server.text.conversation import Message
+from fp8_server.text.errors import ChatTemplateError
+from fp8_server.text.templates import ChatTemplates
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _RECORD = 'Each line must be a JSON object with "text", a string, or "messages", a list.'
@@ -99,5 +99,5 @@ def _render(messages: Any, tools: list[Any] | None, templates: ChatTemplates) ->
         raise ValueError(
             f'a message\'s {field} is wrong ({first["msg"]}). Write {{"role": "user", "content": "..."}}.'
         ) from None
-    except ApiError as error:
-        raise ValueError(f'{error.message.rstrip(".")}. Correct the messages, or give "text".') from None
+    except ChatTemplateError as error:
+        raise ValueError(f'Template error: {str(error).rstrip(".")}. Correct the messages, or give "text".') from None

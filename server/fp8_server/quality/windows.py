@@ -9,9 +9,9 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from fp8_loaders.files.tokenizer import load_tokenizer
-from fp8_server.api.templates import ChatTemplates
 from fp8_server.model.config import DecoderConfig
 from fp8_server.quality.documents import Document, read_documents
+from fp8_server.text.templates import ChatTemplates
 
 # A long text is tokenized a passage at a time, since most of a large file is never used.
 _PASSAGE_CHARACTERS = 1 << 20

@@ -39,7 +39,8 @@ class Detokenizer:
             window.pop()  # As context, a token without text would cost the next one its leading space.
             return ""
         del window[: self._context]
-        self._context, self._shown = len(window), len(self._decode(window))
+        self._context = len(window)
+        self._shown = len(self._decode(window))
         return new
 
     def peek(self, token_id: int) -> str:
@@ -54,5 +55,6 @@ class Detokenizer:
         """Bound the window in a run of invalid bytes. Only the last three bytes can still become a character."""
         new = text[self._shown : -1]
         del self._window[:-3]
-        self._context, self._shown = 0, max(len(self._decode(self._window)) - 1, 0)
+        self._context = 0
+        self._shown = max(len(self._decode(self._window)) - 1, 0)
         return new

@@ -60,7 +60,8 @@ def test_a_tgi_manifest_works_with_flags_winning_over_variables(launch_scripted,
 def test_the_http_process_loads_neither_torch_nor_transformers(scripted_server):
     scripted_server.ok("/v1/chat/completions", {"messages": [{"role": "user", "content": "say(x)"}]})
     assert not any("libtorch" in each.path for each in psutil.Process(scripted_server.process.pid).memory_maps())
-    code = "import sys, fp8_server.cli.main; print(*sys.modules); import fp8_server.api.server; print(*sys.modules)"
+    serving_imports = "import fp8_server.api.http.server, fp8_server.api.protocols"
+    code = f"import sys, fp8_server.cli.main; print(*sys.modules); {serving_imports}; print(*sys.modules)"
     before_spawn, serving = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert {"fastapi", "aiohttp", "numpy", "huggingface_hub"}.isdisjoint(before_spawn.split())
     assert {"torch", "transformers"}.isdisjoint(serving.split())

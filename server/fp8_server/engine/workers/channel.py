@@ -4,12 +4,15 @@ import pickle
 import select
 import socket
 import struct
-from typing import Any
+from typing import Generic, TypeVar
 
 _LENGTH = struct.Struct("<Q")
 
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 
-class Channel:
+
+class Channel(Generic[Sent, Received]):
     """What the socket will not take waits in memory. The requests that were admitted bound how much that can be."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -24,7 +27,7 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
-    def send(self, message: object) -> bool:
+    def send(self, message: Sent) -> bool:
         """Returns whether everything went out. If not, `flush` when the socket is writable."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._outbox += _LENGTH.pack(len(data))
@@ -41,7 +44,7 @@ class Channel:
                 self._outbox.clear()  # `receive` reports it, after the other side's last words.
         return not self._outbox
 
-    def receive(self) -> list[Any]:
+    def receive(self) -> list[Received]:
         """The messages that have arrived. Raises EOFError once the other side is gone."""
         try:
             data = self._socket.recv(1 << 18)
@@ -51,14 +54,15 @@ class Channel:
             data = b""
         if not data:
             raise EOFError
-        inbox, messages = self._inbox, []
+        messages = []
+        inbox = self._inbox
         inbox += data
         while len(inbox) >= _LENGTH.size and len(inbox) >= (end := _LENGTH.size + _LENGTH.unpack_from(inbox)[0]):
             messages.append(pickle.loads(inbox[_LENGTH.size : end]))
             del inbox[:end]
         return messages
 
-    def wait(self) -> list[Any]:
+    def wait(self) -> list[Received]:
         """Keep sending until at least one message arrives."""
         poller = select.poll()
         while not (messages := self.receive()):

@@ -32,7 +32,8 @@ def engine_processes(
 ) -> Iterator[process.EngineProcess]:
     """The first rank's handle. With one local rank, the others, if `options` speaks of any, are started elsewhere."""
     with ExitStack() as stack:
-        followers, environment = [], _LOOPBACK if local_ranks > 1 else {}
+        followers = []
+        environment = _LOOPBACK if local_ranks > 1 else {}
         if local_ranks > 1:
             meeting = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/ranks"
             places = [Rendezvous(rank, local_ranks, rank, local_ranks, meeting) for rank in range(local_ranks)]

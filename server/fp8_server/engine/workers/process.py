@@ -11,11 +11,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
-from fp8_server.engine.messages import Failure, Request, StepReport, Token
+from fp8_server.engine.messages import Failure, StepReport
 from fp8_server.engine.options import EngineInfo, EngineOptions
 from fp8_server.engine.workers.channel import Channel
+from fp8_server.engine.workers.commands import Abort, Add, Command, Ready, Reply, StartFailed, Stepped
 
 if TYPE_CHECKING:
     from fp8_server.engine.run.engine import Engine
@@ -32,6 +33,13 @@ def load_engine(options: EngineOptions) -> "Engine":
     from fp8_server.engine.run.engine import Engine  # Brings torch, which only the engine's process needs.
 
     return Engine(options)
+
+
+class _Start(NamedTuple):
+    """The first message to a child."""
+
+    load: Callable[[], "Engine"]
+    set_up_logging: Callable[[], None]
 
 
 class EngineProcess:
@@ -59,10 +67,9 @@ class EngineProcess:
         finally:
             theirs.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._channel = Channel(ours)
-        self._channel.send((load, set_up_logging))
+        self._channel = Channel[_Start | Command, Reply](ours)
+        self._channel.send(_Start(load, set_up_logging))
         self._ready = False
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -84,13 +91,16 @@ class EngineProcess:
             if self._channel not in ready:
                 next(each for each in self._followers if each._channel in ready).wait_until_ready()
         try:
-            (message,) = self._channel.wait()
+            (reply,) = self._channel.wait()
         except EOFError:
             raise ValueError(f"The engine {self.describe_exit()} while starting.") from None
-        if isinstance(message, str):
-            raise ValueError(message)
-        self._ready = True
-        return message
+        match reply:
+            case Ready(info):
+                self._ready = True
+                return info
+            case StartFailed(message):
+                raise ValueError(message)
+        raise RuntimeError("The engine reported a step before it was ready.")
 
     def describe_exit(self) -> str:
         try:
@@ -103,30 +113,27 @@ class EngineProcess:
 
     def listen(self, on_report: Callable[[StepReport], None], on_exit: Callable[[], None]) -> None:
         """Have the running event loop call back with each report, and once if the engine dies."""
-        self._loop = loop = asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
 
         def read() -> None:
             try:
-                reports = self._channel.receive()
+                replies = self._channel.receive()
             except EOFError:
                 loop.remove_reader(self._channel.fileno())
                 on_exit()
                 return
-            for report in reports:
-                on_report(report._replace(tokens=list(map(Token._make, report.tokens))))
+            for reply in replies:
+                match reply:
+                    case Stepped():
+                        on_report(reply.unpack())
 
         loop.add_reader(self._channel.fileno(), read)
 
-    def add(self, request: Request) -> None:
-        self._send(request)
-
-    def abort(self, request_id: int) -> None:
-        self._send(request_id)
-
-    def _send(self, command: Request | int) -> None:
-        assert self._loop is not None
+    def send(self, command: Command) -> None:
+        """Call from the event loop that listens."""
         if not self._channel.send(command):
-            self._loop.add_writer(self._channel.fileno(), self._flush, self._loop)
+            loop = asyncio.get_running_loop()
+            loop.add_writer(self._channel.fileno(), self._flush, loop)
 
     def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
         if self._channel.flush():
@@ -140,23 +147,23 @@ def _main(descriptor: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.set_inheritable(descriptor, False)  # Or a child of ours would hide our death.
-    channel = Channel(socket.socket(fileno=descriptor))
-    ((load, set_up_logging),) = channel.wait()
-    set_up_logging()
+    channel = Channel[Reply, Any](socket.socket(fileno=descriptor))
+    (start,) = channel.wait()
+    start.set_up_logging()
     from fp8_server.engine.run.grammar import enlarge_thread_stacks  # Brings numpy, so not before the child is spawned.
 
     enlarge_thread_stacks()
     try:
-        engine = load()
+        engine = start.load()
     except ValueError as error:
         logger.debug("The engine could not start.", exc_info=True)
-        channel.send(str(error))
+        channel.send(StartFailed(str(error)))
         exit_now(1)
     except Exception:
         logger.exception("The engine could not start.")
         exit_now(1)
     try:
-        channel.send(engine.info)
+        channel.send(Ready(engine.info))
         _run(engine, channel)
     except Exception:
         logger.exception("The engine failed.")
@@ -165,7 +172,7 @@ def _main(descriptor: int) -> None:
     exit_now(0)
 
 
-def _run(engine: "Engine", channel: Channel) -> None:
+def _run(engine: "Engine", channel: Channel[Reply, Command]) -> None:
     last = StepReport([], [], [], None, 0.0, running=0, waiting=0, held_tokens=0)
     while True:
         try:
@@ -174,20 +181,20 @@ def _run(engine: "Engine", channel: Channel) -> None:
             return
         refusals = []
         for command in commands:
-            if isinstance(command, int):
-                engine.abort(command)
-                continue
-            try:
-                engine.add(command)
-            except ValueError as error:
-                refusals.append(Failure(command.id, str(error)))
+            match command:
+                case Add(request):
+                    try:
+                        engine.add(request)
+                    except ValueError as error:
+                        refusals.append(Failure(request.id, str(error)))
+                case Abort(request_id):
+                    engine.abort(request_id)
         if refusals:
-            channel.send(last._replace(tokens=[], failures=refusals, started=[], method=None))
+            channel.send(Stepped.pack(last._replace(tokens=[], failures=refusals, started=[], method=None)))
         if engine.has_work:
             report = engine.step()
             if report.method is not None or report != last:  # An engine that waits for a grammar has no news.
-                # Plain tuples pickle several times faster than named ones.
-                channel.send(report._replace(tokens=list(map(tuple, report.tokens))))  # type: ignore[arg-type]
+                channel.send(Stepped.pack(report))
             last = report
 
 

@@ -9,15 +9,16 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from fp8_server.api import grammars
-from fp8_server.api.bodies import Body
-from fp8_server.api.errors import quoted, tool_error
+from fp8_server.text import grammars
+from fp8_server.text.errors import ToolError, quoted
+from fp8_server.text.events import CallDelta
+from fp8_server.text.schema import Schema
 
 _NO_TOOL = "no_tool"
 _INSTRUCTION = 'Reply with a call to the most suitable of these tools, as {"name": ..., "arguments": ...}.'
 
 
-class FunctionName(Body):
+class FunctionName(Schema):
     name: str = Field(min_length=1, max_length=256)
 
 
@@ -31,12 +32,12 @@ class Function(FunctionName):
         return grammars.from_schema({"type": "object"} | self.parameters, before=" ", after="}")
 
 
-class Tool(Body):
+class Tool(Schema):
     type: Literal["function"] = "function"
     function: Function
 
 
-class NamedTool(Body):
+class NamedTool(Schema):
     function: FunctionName
 
 
@@ -46,17 +47,17 @@ class Toolbox:
     def __init__(self, tools: list[Tool], choice: str | NamedTool) -> None:
         by_name = {tool.function.name: tool.function for tool in tools}
         if len(by_name) < len(tools):
-            raise tool_error("two tools have the same name")
+            raise ToolError("two tools have the same name")
         if _NO_TOOL in by_name:
-            raise tool_error(f"the name `{_NO_TOOL}` is reserved. Rename that tool.")
+            raise ToolError(f"the name `{_NO_TOOL}` is reserved. Rename that tool.")
         self.may_decline = choice == "auto"
         self.functions = [] if choice == "none" else list(by_name.values())
         if choice == "required" and not tools:
-            raise tool_error("`tool_choice` is `required`, but `tools` is empty")
+            raise ToolError("`tool_choice` is `required`, but `tools` is empty")
         if choice not in ("auto", "none", "required"):
             name = choice if isinstance(choice, str) else choice.function.name
             if name not in by_name:
-                raise tool_error(f"`tool_choice` names {quoted(name)}, which is not in `tools`")
+                raise ToolError(f"`tool_choice` names {quoted(name)}, which is not in `tools`")
             self.functions = [by_name[name]]
 
     def descriptions(self) -> list[dict[str, Any]]:
@@ -70,26 +71,29 @@ class Toolbox:
 
     def openings(self) -> dict[str, Function | None]:
         """How each possible reply begins, and the function that it calls."""
-        return {opening(each.name): None if each.name == _NO_TOOL else each for each in self._options()}
+        return {_opening(each.name): None if each.name == _NO_TOOL else each for each in self._options()}
 
     def _options(self) -> list[Function]:
         decline = Function(name=_NO_TOOL, description="Use this to answer in words, when no other tool is needed.")
         return [*self.functions, decline] if self.may_decline else self.functions
 
 
-def opening(name: str) -> str:
+def _opening(name: str) -> str:
     return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments":'
 
 
-class Arguments:
+class CallParser:
     """Cuts a call's arguments, as they come, out of the space before them and the call's own closing brace."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._unsent_name: str | None = name
         self._begun = False
         self._held = ""
 
-    def push(self, text: str) -> str:
+    def push(self, text: str) -> CallDelta:
         text = self._held + (text if self._begun else text.lstrip())
         self._begun = self._begun or bool(text)
         self._held = "}" if text.endswith("}") else ""
-        return text.removesuffix("}")
+        call = CallDelta(0, self._unsent_name, text.removesuffix("}"))
+        self._unsent_name = None
+        return call

@@ -6,22 +6,25 @@ import hmac
 import logging
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from fp8_server.api.bodies import AnyBody, parse_body, read_bytes
-from fp8_server.api.dispatcher import Dispatcher
-from fp8_server.api.errors import ApiError, invalid
-from fp8_server.api.jobs import Vocabulary
-from fp8_server.api.metrics import Metrics
-from fp8_server.api.settings import Settings, installed_version
-from fp8_server.api.templates import ChatTemplates
+from fp8_server.api.http.bodies import AnyBody, parse_body, read_bytes
+from fp8_server.api.http.dispatcher import Dispatcher, Generation
+from fp8_server.api.http.errors import ApiError, invalid
+from fp8_server.api.http.metrics import Metrics
+from fp8_server.api.http.settings import Settings, installed_version
 from fp8_server.engine.messages import Sampling
 from fp8_server.engine.options import EngineInfo
 from fp8_server.engine.workers.process import EngineProcess
+from fp8_server.text.conversation import Conversation, MakeJob, ToolTurn
+from fp8_server.text.events import joined_text
+from fp8_server.text.jobs import Job
+from fp8_server.text.templates import ChatTemplates
+from fp8_server.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -81,19 +84,37 @@ class Service:
         with self.dispatcher.admit(1):  # Bounds how many bodies can wait for a worker.
             return await self.in_worker(parse_body, data, shape)
 
-    async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    async def encode(self, text: str) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
-            return self.vocabulary.encode(text, add_special_tokens)
-        return await self.in_worker(self.vocabulary.encode, text, add_special_tokens)
+            return self.vocabulary.encode(text)
+        return await self.in_worker(self.vocabulary.encode, text)
 
-    async def grammar(self, build: Callable[..., str], *arguments: Any) -> str:
+    async def grammar(self, build: Callable[..., Result], *arguments: Any) -> Result:
         if not self.settings.grammars:
             raise invalid("grammars, response formats and tools are turned off by --disable-grammar-support")
         return await self.in_worker(build, *arguments)
 
+    async def chat_jobs(
+        self, generation: Generation, conversation: Conversation, choices: Sequence[MakeJob], max_tokens: int | None
+    ) -> list[Job]:
+        """A job for each choice. Where the model has tools to pick from, it picks now."""
+        if not conversation.toolbox.functions:
+            prompt = await self.in_worker(conversation.encode, self.templates, self.vocabulary)
+            return [make_job(prompt, max_tokens) for make_job in choices]
+        turn = await self.grammar(ToolTurn, conversation, self.templates, self.vocabulary)
+        self.token_budget(turn.prompt, max_tokens, "max_tokens")
+        if len(turn.openings) == 1:
+            openings = [*turn.openings] * len(choices)
+        else:
+            self.dispatcher.start(generation, [turn.picking_job(make_job) for make_job in choices])
+            openings = [joined_text(deltas) for deltas in await generation.take_all()]
+        pairs = zip(choices, openings, strict=True)
+        return await self.in_worker(lambda: [turn.reply_job(make, opening, max_tokens) for make, opening in pairs])
+
     def token_budget(self, prompt: list[int], asked: int | None, field: str) -> int:
         """Check a prompt's length, and return how many tokens may follow it."""
-        length, total = len(prompt), self.info.max_total_tokens
+        length = len(prompt)
+        total = self.info.max_total_tokens
         if not length:
             raise invalid("the prompt has no tokens")
         if length > self.max_input_tokens:

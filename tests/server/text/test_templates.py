@@ -4,8 +4,9 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from checkpoints import CHECKPOINTS
-from fp8_server.api.errors import ApiError
-from fp8_server.api.templates import ChatTemplates
+from fp8_server.api.http.errors import as_api_error
+from fp8_server.text.errors import ChatTemplateError
+from fp8_server.text.templates import ChatTemplates
 
 # Every helper and whitespace rule that published templates lean on.
 TEMPLATE = """{{ bos_token }}
@@ -68,6 +69,7 @@ def test_named_templates_in_the_config_are_chosen_by_use(tmp_path):
     ],
 )
 def test_a_missing_broken_or_prying_template_is_a_template_error(tmp_path, source, complaint):
-    with pytest.raises(ApiError, match=complaint) as caught:
+    with pytest.raises(ChatTemplateError, match=complaint) as caught:
         template_in(tmp_path, source).render(MESSAGES)
-    assert (caught.value.status, caught.value.kind) == (422, "template_error")
+    refusal = as_api_error(caught.value)
+    assert (refusal.status, refusal.kind) == (422, "template_error")

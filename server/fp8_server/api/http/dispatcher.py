@@ -6,16 +6,19 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from fp8_server.api.errors import ApiError, generation_failed, incomplete, invalid, overloaded, unhealthy
-from fp8_server.api.jobs import Choice, Job, Piece, Vocabulary
-from fp8_server.api.metrics import Metrics
-from fp8_server.api.settings import Settings
+from fp8_server.api.http.errors import ApiError, generation_failed, incomplete, invalid, overloaded, unhealthy
+from fp8_server.api.http.metrics import Metrics
+from fp8_server.api.http.settings import Settings
 from fp8_server.engine.messages import StepReport
+from fp8_server.engine.workers.commands import Abort, Add
 from fp8_server.engine.workers.process import EngineProcess
+from fp8_server.text.events import Delta
+from fp8_server.text.jobs import Choice, Job
+from fp8_server.text.vocabulary import Vocabulary
 
 
 class Generation:
-    """One HTTP request's choices, and the pieces that it has not taken yet."""
+    """One HTTP request's choices, and the deltas that it has not taken yet."""
 
     def __init__(self) -> None:
         self.choices: list[Choice] = []
@@ -24,7 +27,7 @@ class Generation:
         self.error: ApiError | None = None
         self.submitted_at = 0.0
         self.started_at: float | None = None
-        self._backlog: list[Piece] = []
+        self._backlog: list[Delta] = []
         self._waiter: asyncio.Future[None] | None = None
         self._streaming = False
         self._loop = asyncio.get_running_loop()
@@ -42,9 +45,9 @@ class Generation:
     def generated_tokens(self) -> int:
         return sum(choice.generated for choice in self.choices)
 
-    def put(self, piece: Piece) -> None:
-        self._backlog.append(piece)
-        if piece.finish_reason:
+    def put(self, delta: Delta) -> None:
+        self._backlog.append(delta)
+        if delta.finish_reason:
             self.unfinished -= 1
         if self._streaming or not self.unfinished:
             self.wake()
@@ -57,7 +60,7 @@ class Generation:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def take(self) -> list[Piece]:
+    async def take(self) -> list[Delta]:
         """The backlog, as soon as there is one. Empty if woken without one."""
         self._streaming = True
         if not self._backlog and not self.error:
@@ -65,19 +68,19 @@ class Generation:
             await self._waiter
         if self.error and not self._backlog:
             raise self.error
-        pieces, self._backlog = self._backlog, []
-        return pieces
+        deltas, self._backlog = self._backlog, []
+        return deltas
 
-    async def take_all(self) -> list[list[Piece]]:
-        """Each choice's pieces, once all have finished."""
+    async def take_all(self) -> list[list[Delta]]:
+        """Each choice's deltas, once all have finished."""
         while self.unfinished:
             if self.error:
                 raise self.error
             self._waiter = self._loop.create_future()
             await self._waiter
-        by_choice: list[list[Piece]] = [[] for _ in self.choices]
-        for piece in self._backlog:
-            by_choice[piece.choice].append(piece)
+        by_choice: list[list[Delta]] = [[] for _ in self.choices]
+        for delta in self._backlog:
+            by_choice[delta.choice].append(delta)
         self._backlog = []
         return by_choice
 
@@ -135,7 +138,7 @@ class Dispatcher:
         for request_id, choice in zip(generation.request_ids, generation.choices, strict=True):
             self._live[request_id] = generation, choice
             self._queued[request_id] = len(choice.job.prompt)
-            self._engine.add(choice.job.request(request_id))
+            self._engine.send(Add(choice.job.request(request_id)))
 
     def fail(self, generation: Generation, error: ApiError) -> None:
         self._abort(generation)
@@ -157,10 +160,10 @@ class Dispatcher:
             # The engine runs a step ahead, so tokens still arrive for a while after an abort.
             if entry := live.get(token.request_id):
                 generation, choice = entry
-                piece = choice.push(token)
-                if piece.finish_reason:
+                delta = choice.push(token)
+                if delta.finish_reason:
                     self._forget(token.request_id, abort=token.finish_reason is None)
-                generation.put(piece)
+                generation.put(delta)
         for request_id, message in report.failures:
             if entry := live.get(request_id):
                 self.fail(entry[0], generation_failed(message))
@@ -175,4 +178,4 @@ class Dispatcher:
         del self._live[request_id]
         self._queued.pop(request_id, None)
         if abort:
-            self._engine.abort(request_id)
+            self._engine.send(Abort(request_id))

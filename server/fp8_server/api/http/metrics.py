@@ -27,7 +27,9 @@ class Metrics:
         self._common_labels = {"replica": replica} if replica else {}
         self._registry = CollectorRegistry()
         self._counter_names: list[str] = []
-        counter, gauge, histogram = self._counter, self._gauge, self._histogram
+        counter = self._counter
+        gauge = self._gauge
+        histogram = self._histogram
 
         self.requests = counter("tgi_request_count", "Generation requests received")
         self.successes = counter("tgi_request_success", "Requests answered in full")

@@ -3,29 +3,33 @@
 import itertools
 import math
 import statistics
+from functools import partial
 from json.encoder import encode_basestring_ascii as json_string
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fp8_server.api import grammars
-from fp8_server.api.bodies import MAX_TEMPERATURE, Body, Items, Penalty, RepetitionPenalty, StopText, TokenCount
-from fp8_server.api.dispatcher import Generation
-from fp8_server.api.errors import invalid
-from fp8_server.api.exchange import Translation, to_json
-from fp8_server.api.jobs import Choice, Job, Piece, Scored, Vocabulary
-from fp8_server.api.service import Service, check_at_most
+from fp8_server.api.http.bodies import MAX_TEMPERATURE, Penalty, RepetitionPenalty, StopText, TokenCount
+from fp8_server.api.http.dispatcher import Generation
+from fp8_server.api.http.errors import invalid
+from fp8_server.api.http.exchange import Translation, to_json
+from fp8_server.api.http.routes import GenerationRoute, Route, TextRoute
+from fp8_server.api.http.service import Service, check_at_most
 from fp8_server.engine.messages import Sampling
+from fp8_server.text import grammars
+from fp8_server.text.events import Delta, Scored, joined_text
+from fp8_server.text.jobs import Choice, Job
+from fp8_server.text.schema import Items, Schema
 
 Probability = Annotated[float, Field(gt=0, lt=1)]
 
 
-class Grammar(Body):
+class Grammar(Schema):
     type: Literal["regex", "json", "json_object", "json_schema"]
     value: Any
 
 
-class Parameters(Body):
+class Parameters(Schema):
     max_new_tokens: TokenCount | None = Field(default=None, description="By default, the rest of the context.")
     do_sample: bool = False
     temperature: float = Field(default=1.0, gt=0, le=MAX_TEMPERATURE)
@@ -51,7 +55,7 @@ class Parameters(Body):
         return self.do_sample or self.temperature != 1 or any((self.top_k, self.top_p, self.typical_p))
 
 
-class TokenizeBody(Body):
+class TokenizeBody(Schema):
     inputs: str = Field(min_length=1, examples=["The capital of France is"])
 
 
@@ -83,7 +87,8 @@ class Generate(Translation):
         self._check()
 
     def _check(self) -> None:
-        parameters, settings = self._parameters, self._service.settings
+        parameters = self._parameters
+        settings = self._service.settings
         check_at_most(parameters.best_of, settings.max_best_of, "`best_of`", "--max-best-of")
         check_at_most(parameters.top_n_tokens, settings.max_top_n_tokens, "`top_n_tokens`", "--max-top-n-tokens")
         check_at_most(len(parameters.stop), settings.max_stop_sequences, "the length of `stop`", "--max-stop-sequences")
@@ -103,7 +108,8 @@ class Generate(Translation):
             self._service.warn_once("A request set `adapter_id`. There are no adapters, so the base model answers.")
 
     async def jobs(self, generation: Generation) -> list[Job]:
-        service, parameters = self._service, self._parameters
+        service = self._service
+        parameters = self._parameters
         prompt = await service.encode(self._inputs)
         if parameters.truncate:
             prompt = prompt[-parameters.truncate :]
@@ -132,32 +138,32 @@ class Generate(Translation):
             for _ in range(parameters.best_of)
         ]
 
-    def reply(self, generation: Generation, outputs: list[list[Piece]]) -> Any:
+    def reply(self, generation: Generation, outputs: list[list[Delta]]) -> Any:
         candidates = list(zip(generation.choices, outputs, strict=True))
         if len(candidates) > 1:
             candidates.sort(key=lambda candidate: _mean_logprob(candidate[1]), reverse=True)
-        (choice, pieces), *losers = candidates
-        reply: dict[str, Any] = {"generated_text": self._text(pieces)}
+        (choice, deltas), *losers = candidates
+        reply: dict[str, Any] = {"generated_text": self._prefix + joined_text(deltas)}
         if self._details:
-            reply["details"] = self._details_of(choice, pieces)
+            reply["details"] = self._details_of(choice, deltas)
             if losers:
                 reply["details"]["best_of_sequences"] = [
-                    {"generated_text": self._text(pieces), **self._details_of(choice, pieces)}
-                    for choice, pieces in losers
+                    {"generated_text": self._prefix + joined_text(deltas), **self._details_of(choice, deltas)}
+                    for choice, deltas in losers
                 ]
         return [reply] if self._at_root else reply
 
-    def event(self, generation: Generation, piece: Piece) -> str:
-        token = piece.token
+    def event(self, generation: Generation, delta: Delta) -> str:
+        token = delta.token
         assert token is not None
-        self._streamed.append(piece.text)
+        self._streamed.append(delta.text)
         top = f',"top_tokens":{to_json(_top_tokens(token))}' if self._parameters.top_n_tokens else ""
         text = details = "null"
-        if piece.finish_reason:
+        if delta.finish_reason:
             text = json_string(self._prefix + "".join(self._streamed))
             if self._details:
                 choice = generation.choices[0]
-                details = to_json(_ending(choice, piece) | {"input_length": len(choice.job.prompt)})
+                details = to_json(_ending(choice, delta) | {"input_length": len(choice.job.prompt)})
         logprob = _finite(token.logprob)
         return (
             f'data: {{"index":{len(self._streamed)},"token":{{"id":{token.id},"text":{json_string(token.text)},'
@@ -165,13 +171,10 @@ class Generate(Translation):
             f'{top},"generated_text":{text},"details":{details}}}\n\n'
         )
 
-    def _text(self, pieces: list[Piece]) -> str:
-        return self._prefix + "".join(piece.text for piece in pieces)
-
-    def _details_of(self, choice: Choice, pieces: list[Piece]) -> dict[str, Any]:
+    def _details_of(self, choice: Choice, deltas: list[Delta]) -> dict[str, Any]:
         prompt = choice.scored_prompt() if choice.job.prompt_logprobs is not None else []
-        tokens = [piece.token for piece in pieces if piece.token]
-        details = _ending(choice, pieces[-1]) | {
+        tokens = [delta.token for delta in deltas if delta.token]
+        details = _ending(choice, deltas[-1]) | {
             "prefill": [{"id": token.id, "text": token.text, "logprob": _finite(token.logprob)} for token in prompt],
             "tokens": [_token(token) for token in tokens],
         }
@@ -180,9 +183,10 @@ class Generate(Translation):
         return details
 
 
-def tokenize(vocabulary: Vocabulary, text: str) -> str:
+def _tokenize(service: Service, body: TokenizeBody) -> str:
     """The reply to `/tokenize`, whose offsets count UTF-8 bytes."""
-    encoding = vocabulary.tokenizer.encode_batch([text])[0]
+    text = body.inputs
+    encoding = service.vocabulary.tokenizer.encode_batch([text])[0]
     byte_at = [0, *itertools.accumulate(len(character.encode()) for character in text)]
     # A token at a time, and not one call of json.dumps, so that other threads get their turns.
     entries = (
@@ -192,7 +196,7 @@ def tokenize(vocabulary: Vocabulary, text: str) -> str:
     return f"[{','.join(entries)}]"
 
 
-def _ending(choice: Choice, last: Piece) -> dict[str, Any]:
+def _ending(choice: Choice, last: Delta) -> dict[str, Any]:
     sampling = choice.job.sampling
     seed = sampling.seed if sampling.temperature else None
     return {"finish_reason": last.finish_reason, "generated_tokens": choice.generated, "seed": seed}
@@ -211,5 +215,14 @@ def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-def _mean_logprob(pieces: list[Piece]) -> float:
-    return statistics.fmean(piece.token.logprob or 0.0 for piece in pieces if piece.token)
+def _mean_logprob(deltas: list[Delta]) -> float:
+    return statistics.fmean(delta.token.logprob or 0.0 for delta in deltas if delta.token)
+
+
+_stream = partial(Generate, stream=True)
+ROUTES: list[Route] = [
+    GenerationRoute("/", "TGI", "As `/generate` in a list of one, or `/generate_stream`.", RootBody, Generate),
+    GenerationRoute("/generate", "TGI", "Continue a text, as `{generated_text, details?}`.", GenerateBody, Generate),
+    GenerationRoute("/generate_stream", "TGI", "Continue a text, with an event per token.", GenerateBody, _stream),
+    TextRoute("/tokenize", "TGI", "List a text's tokens, with offsets in UTF-8 bytes.", TokenizeBody, _tokenize),
+]

@@ -1,4 +1,4 @@
-"""Stop strings, which the two APIs treat differently. Both kinds see a token's text and return what may be shown."""
+"""Stop strings, which TGI and OpenAI treat differently. Both kinds see a token's text and return what may be shown."""
 
 from collections.abc import Sequence
 

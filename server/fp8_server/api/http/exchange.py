@@ -12,11 +12,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fp8_server.api.bodies import AnyBody
-from fp8_server.api.dispatcher import Generation
-from fp8_server.api.errors import ApiError, client_left, internal_error
-from fp8_server.api.jobs import Job, Piece
-from fp8_server.api.service import Service
+from fp8_server.api.http.dispatcher import Generation
+from fp8_server.api.http.errors import ApiError, as_api_error, client_left
+from fp8_server.api.http.service import Service
+from fp8_server.text.events import Delta
+from fp8_server.text.jobs import Job
+from fp8_server.text.schema import Schema
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def event(value: Any) -> str:
 
 
 class Translation(ABC):
-    """One request in one API's terms. Making it runs the checks that need no tokenizing."""
+    """One request in one protocol's terms. Making it runs the checks that need no tokenizing."""
 
     stream: bool
     sequences: int  # How many jobs there will be.
@@ -43,10 +44,10 @@ class Translation(ABC):
     async def jobs(self, generation: Generation) -> list[Job]: ...
 
     @abstractmethod
-    def reply(self, generation: Generation, outputs: list[list[Piece]]) -> Any: ...
+    def reply(self, generation: Generation, outputs: list[list[Delta]]) -> Any: ...
 
     @abstractmethod
-    def event(self, generation: Generation, piece: Piece) -> str:
+    def event(self, generation: Generation, delta: Delta) -> str:
         """Runs once for each streamed token, so it must be quick."""
 
     def closing_events(self, generation: Generation) -> str:
@@ -67,17 +68,16 @@ class _Timings(NamedTuple):
 class Exchange(Response):
     """All of the work happens while this response is being sent, so that one scope owns the request's slots."""
 
-    def __init__(
-        self, service: Service, shape: type[AnyBody], translate: Callable[[Service, AnyBody], Translation]
-    ) -> None:
+    def __init__(self, service: Service, shape: type[Schema], translate: Callable[[Service, Any], Translation]) -> None:
         super().__init__()
         self._service = service
-        self._shape: Any = shape
-        self._translate: Callable[[Service, Any], Translation] = translate
+        self._shape = shape
+        self._translate = translate
         self._arrived_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, request = self._service, Request(scope, receive)
+        service = self._service
+        request = Request(scope, receive)
         service.authorize(request)
         service.metrics.requests.inc()
         try:
@@ -87,17 +87,15 @@ class Exchange(Response):
                 watcher = asyncio.create_task(self._watch_client(receive, generation))
                 try:
                     service.dispatcher.start(generation, await translation.jobs(generation))
-                    await (self._stream if translation.stream else self._answer)(translation, generation, send)
+                    respond = self._stream if translation.stream else self._answer
+                    await respond(translation, generation, send)
                 finally:
                     watcher.cancel()
-        except ApiError as error:
-            self._record_failure(error)
-            raise
         except asyncio.CancelledError:  # How Ray Serve says that the client left.
             self._record_failure(client_left())
             raise
-        except Exception:
-            self._record_failure(internal_error())
+        except Exception as error:
+            self._record_failure(as_api_error(error))
             raise
 
     async def _watch_client(self, receive: Receive, generation: Generation) -> None:
@@ -121,9 +119,8 @@ class Exchange(Response):
             return to_json(translation.reply(generation, outputs)).encode()
 
         scored = sum(len(choice.job.prompt) for choice in generation.choices if choice.job.prompt_logprobs is not None)
-        body = (
-            write() if scored + generation.generated_tokens <= _INLINE_TOKENS else await self._service.in_worker(write)
-        )
+        is_short = scored + generation.generated_tokens <= _INLINE_TOKENS
+        body = write() if is_short else await self._service.in_worker(write)
         headers = {
             "content-type": "application/json",
             "content-length": len(body),
@@ -145,7 +142,7 @@ class Exchange(Response):
         to_event = translation.event
         try:
             while True:
-                text = "".join([to_event(generation, piece) for piece in await generation.take()])
+                text = "".join([to_event(generation, delta) for delta in await generation.take()])
                 if generation.done:
                     break
                 await send({"type": "http.response.body", "body": text.encode() or b":\n\n", "more_body": True})
@@ -162,7 +159,8 @@ class Exchange(Response):
         await send({"type": "http.response.start", "status": 200, "headers": raw})
 
     def _record_success(self, generation: Generation) -> _Timings:
-        now, submitted_at = time.monotonic(), generation.submitted_at
+        now = time.monotonic()
+        submitted_at = generation.submitted_at
         started_at = generation.started_at or submitted_at
         timings = _Timings(
             total=now - self._arrived_at,

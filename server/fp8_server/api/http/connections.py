@@ -5,9 +5,9 @@ import re
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from fp8_server.api.errors import invalid
-from fp8_server.api.exchange import to_json
-from fp8_server.api.settings import Settings
+from fp8_server.api.http.errors import invalid
+from fp8_server.api.http.exchange import to_json
+from fp8_server.api.http.settings import Settings
 
 MAX_HEADER_BYTES = 64 * 1024
 _UPGRADE_HEADER = re.compile(rb"\r\nupgrade:", re.IGNORECASE)

@@ -1,18 +1,16 @@
-"""Reading a request's body, within limits, and the field types that both APIs share."""
+"""Reading a request's body, within limits, and the field types that the protocols share."""
 
 import asyncio
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-from fp8_server.api.errors import ApiError, client_left, invalid, quoted
-from fp8_server.api.settings import Settings
-
-Item = TypeVar("Item")
-# Without this, a million wrong elements would make a million error objects.
-Items = Annotated[list[Item], Field(fail_fast=True)]
+from fp8_server.api.http.errors import ApiError, client_left, invalid
+from fp8_server.api.http.settings import Settings
+from fp8_server.text.errors import quoted
+from fp8_server.text.schema import Schema
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**32)]
 StopText = Annotated[str, Field(max_length=1024)]
@@ -20,19 +18,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.001, le=1000)]
 MAX_TEMPERATURE = 1000
 
-
-class Body(BaseModel):
-    """Unknown fields are ignored, and null means absent."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-
-AnyBody = TypeVar("AnyBody", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=Schema)
 
 
 def parse_body(data: bytearray, shape: type[AnyBody]) -> AnyBody:
@@ -49,7 +35,8 @@ def parse_body(data: bytearray, shape: type[AnyBody]) -> AnyBody:
 
 
 async def read_bytes(request: Request, settings: Settings) -> bytearray:
-    limit, data = settings.payload_limit, bytearray()
+    limit = settings.payload_limit
+    data = bytearray()
     if int(request.headers.get("content-length", 0)) > limit:
         raise _too_large(limit)
     try:

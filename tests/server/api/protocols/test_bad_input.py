@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8_server.api import chat, completions, tgi
+from fp8_server.api.protocols import chat, completions, tgi
 
 GENERATE, COMPLETE, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}

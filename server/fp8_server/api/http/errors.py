@@ -1,10 +1,14 @@
 """Errors as TGI's clients expect them: they choose an exception by `error_type`."""
 
+from fp8_server.text.errors import ChatTemplateError, InputError, ToolError
+
 
 class ApiError(Exception):
     def __init__(self, status: int, kind: str, message: str) -> None:
         super().__init__(message)
-        self.status, self.kind, self.message = status, kind, message
+        self.status = status
+        self.kind = kind
+        self.message = message
 
     def body(self) -> dict[str, str]:
         return {"error": self.message, "error_type": self.kind}
@@ -12,14 +16,6 @@ class ApiError(Exception):
 
 def invalid(message: str, status: int = 422) -> ApiError:
     return ApiError(status, "validation", f"Input validation error: {message}")
-
-
-def template_error(message: str) -> ApiError:
-    return ApiError(422, "template_error", f"Template error: {message}")
-
-
-def tool_error(message: str) -> ApiError:
-    return ApiError(422, "tool_error", f"Tool error: {message}")
 
 
 def overloaded(reason: str) -> ApiError:
@@ -34,10 +30,6 @@ def incomplete(reason: str) -> ApiError:
     return ApiError(500, "incomplete_generation", f"Incomplete generation: {reason}.")
 
 
-def internal_error() -> ApiError:
-    return incomplete("the server met an unexpected error, which its log describes")
-
-
 def unhealthy(reason: str) -> ApiError:
     return ApiError(503, "healthcheck", f"The server is unhealthy: {reason}.")
 
@@ -47,7 +39,14 @@ def client_left() -> ApiError:
     return ApiError(499, "dropped", "The client closed the connection.")
 
 
-def quoted(text: object) -> str:
-    """A user's value, short and escaped, for a message."""
-    shown = repr(text)
-    return shown if len(shown) <= 60 else f"{shown[:57]}..."
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case ChatTemplateError():
+            return ApiError(422, "template_error", f"Template error: {error}")
+        case ToolError():
+            return ApiError(422, "tool_error", f"Tool error: {error}")
+        case InputError():
+            return invalid(str(error))
+    return incomplete("the server met an unexpected error, which its log describes")

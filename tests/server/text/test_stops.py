@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8_server.api.stops import DroppedStops, KeptStops
-from fp8_server.api.tools import Arguments
+from fp8_server.text.stops import DroppedStops, KeptStops
+from fp8_server.text.tools import CallParser
 
 TOKENS = st.lists(st.text("ab\n", max_size=3), min_size=1, max_size=12)
 STOPS = st.lists(st.text("ab\n", min_size=1, max_size=4), min_size=1, max_size=3)
@@ -51,6 +51,8 @@ def test_text_that_cannot_become_a_stop_is_not_held():
 
 @given(st.lists(st.integers(0, 22)))
 def test_arguments_come_out_whole_however_the_call_is_cut_into_tokens(cuts):
-    text, arguments = ' {"a": {"b": "} }"}}}', Arguments()
+    text, parser = ' {"a": {"b": "} }"}}}', CallParser("f")
     edges = [0, *sorted(cuts), len(text)]
-    assert "".join(arguments.push(text[edges[i] : edges[i + 1]]) for i in range(len(edges) - 1)) == text[1:-1]
+    calls = [parser.push(text[edges[i] : edges[i + 1]]) for i in range(len(edges) - 1)]
+    assert "".join(call.arguments for call in calls) == text[1:-1]
+    assert [call.name for call in calls] == ["f"] + [None] * len(cuts)

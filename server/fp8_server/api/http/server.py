@@ -6,26 +6,27 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import uvicorn
 import uvloop
 
-from fp8_server.api.app import create_app
-from fp8_server.api.connections import protocol_for
-from fp8_server.api.jobs import Vocabulary
-from fp8_server.api.service import Service
-from fp8_server.api.settings import Settings
+from fp8_server.api.http.app import create_app
+from fp8_server.api.http.connections import protocol_for
+from fp8_server.api.http.routes import Route
+from fp8_server.api.http.service import Service
+from fp8_server.api.http.settings import Settings
 from fp8_server.engine.run.grammar import enlarge_thread_stacks
 from fp8_server.engine.workers.process import EngineProcess
+from fp8_server.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 2  # For error replies to go out once the requests have been ended.
 
 
-def serve(engine: EngineProcess, listener: socket.socket, settings: Settings) -> int:
+def serve(engine: EngineProcess, listener: socket.socket, settings: Settings, routes: Sequence[Route]) -> int:
     """Wait for the engine, then listen on the bound socket. Returns the exit status."""
     enlarge_thread_stacks()
     folder = Path(settings.model_id)
@@ -34,7 +35,7 @@ def serve(engine: EngineProcess, listener: socket.socket, settings: Settings) ->
     info = engine.wait_until_ready()
     with contextlib.closing(Service(engine, info, early or Vocabulary(info.folder), settings)) as service:
         _listen(listener)
-        return uvloop.run(_Server(service, engine).run_until_stopped(listener))
+        return uvloop.run(_Server(service, engine, routes).run_until_stopped(listener))
 
 
 def _listen(listener: socket.socket) -> None:
@@ -47,9 +48,9 @@ def _listen(listener: socket.socket) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, engine: EngineProcess) -> None:
+    def __init__(self, service: Service, engine: EngineProcess, routes: Sequence[Route]) -> None:
         config = uvicorn.Config(
-            create_app(service),
+            create_app(service, routes),
             http=protocol_for(service.settings),
             ws="none",
             lifespan="off",

@@ -41,6 +41,17 @@ def test_the_template_gets_joined_parts_and_a_generation_prompt(chat):
     assert (request["text"], request["max_new_tokens"]) == (wanted, 999)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", ["image_url", "input_audio", "video_url", "file"])
+def test_a_part_that_is_not_text_is_refused_since_only_text_is_served(scripted_server, kind, stream):
+    parts = [{"type": "text", "text": "What is this?"}, {"type": kind, kind: {"url": "data:image/png;base64,AAAA"}}]
+    body = {"messages": [{"role": "user", "content": parts}], "stream": stream}
+    reply = scripted_server.request("/v1/chat/completions", body)
+    assert (reply.status, reply.json["error_type"]) == (422, "validation")
+    assert "`messages.0.content.1.type`: this model is served for its text only" in reply.json["error"]
+    assert kind in reply.json["error"]
+
+
 def test_a_final_assistant_message_is_continued(chat):
     request = json.loads(content(chat("report()", {"role": "assistant", "content": "It is "})))
     assert request["text"].endswith("<|im_start|>assistant\nIt is ")
@@ -104,6 +115,12 @@ def test_a_tool_call_fits_its_schema_streamed_or_not(chat, choice, picks, name, 
 def test_a_model_that_needs_no_tool_answers_in_words(chat, choice):
     (reply,) = chat("say(hello)" + PICK["no_tool"], tools=TOOLS, tool_choice=choice)["choices"]
     assert (reply["message"], reply["finish_reason"]) == ({"role": "assistant", "content": "hello"}, "stop")
+
+
+def test_choices_that_call_the_same_tool_have_their_own_ids_and_count_their_prompt_once(chat):
+    one, two = (chat(PICK["clock"] + ARGUMENTS, tools=TOOLS, n=n) for n in (1, 2))
+    assert len({choice["message"]["tool_calls"][0]["id"] for choice in two["choices"]}) == 2
+    assert one["usage"]["prompt_tokens"] == two["usage"]["prompt_tokens"]
 
 
 def test_a_call_that_is_cut_short_says_so(chat):

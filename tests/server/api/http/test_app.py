@@ -6,20 +6,20 @@ import json
 
 import pytest
 
-from fp8_server.api.app import create_app
-from fp8_server.api.jobs import Vocabulary
-from fp8_server.api.service import Service
-from fp8_server.api.settings import Settings
+from fp8_server.api.http.app import create_app
+from fp8_server.api.http.service import Service
+from fp8_server.api.http.settings import Settings
+from fp8_server.api.protocols import ROUTES
 from fp8_server.engine.options import EngineInfo
+from fp8_server.engine.workers.commands import Add
+from fp8_server.text.vocabulary import Vocabulary
 from servers import Reply
 
 
 class BrokenEngine:
-    def add(self, request):
-        raise RuntimeError("a private detail")
-
-    def abort(self, request_id):
-        pass
+    def send(self, command):
+        if isinstance(command, Add):
+            raise RuntimeError("a private detail")
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def call(service, path, body=None):
         sent.append(message)
 
     with contextlib.suppress(RuntimeError):  # It is raised again after the reply, for the server to log.
-        asyncio.run(create_app(service)(scope, receive, send))
+        asyncio.run(create_app(service, ROUTES)(scope, receive, send))
     return Reply(sent[0]["status"], None, sent[1]["body"].decode())
 
 

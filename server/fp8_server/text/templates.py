@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fp8_loaders.files.settings import read_optional_json
-from fp8_server.api.errors import template_error
+from fp8_server.text.errors import ChatTemplateError
 
 Message = dict[str, Any]
 
@@ -39,7 +39,7 @@ class ChatTemplate:
         marked = [*messages[:-1], last | {"content": f"{last['content']}{marker} "}]
         prompt, found, rest = self._render(marked, tools, add_generation_prompt=False).rpartition(marker)
         if not found:
-            raise template_error("the template drops the last assistant message, so it cannot be continued")
+            raise ChatTemplateError("the template drops the last assistant message, so it cannot be continued")
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None, add_generation_prompt: bool) -> str:
@@ -48,7 +48,7 @@ class ChatTemplate:
                 messages=messages, tools=tools, documents=None, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise template_error(str(error)[:500] or type(error).__name__) from None
+            raise ChatTemplateError(str(error)[:500] or type(error).__name__) from None
 
 
 class ChatTemplates:
@@ -62,8 +62,10 @@ class ChatTemplates:
         if for_tools not in self._compiled:
             try:
                 self._compiled[for_tools] = self._load(for_tools)
+            except ChatTemplateError:
+                raise
             except (TemplateError, OSError, ValueError, KeyError, TypeError) as error:
-                raise template_error(f"this model's chat template cannot be loaded: {error}") from None
+                raise ChatTemplateError(f"this model's chat template cannot be loaded: {error}") from None
         return self._compiled[for_tools]
 
     def _load(self, for_tools: bool) -> ChatTemplate:
@@ -80,7 +82,7 @@ class ChatTemplates:
                 sources[name] = (folder / path).read_text(encoding="utf-8-sig")
         source = (for_tools and sources.get("tool_use")) or sources.get("default")
         if not source:
-            raise template_error("this model has no chat template. Use /v1/completions, or add a chat_template.jinja.")
+            raise ChatTemplateError("this model has no chat template. Use /v1/completions, or add chat_template.jinja.")
         tokens = {name: token for name, token in config.items() if name.endswith("_token")}
         texts = {name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()}
         return ChatTemplate(source, {name: text for name, text in texts.items() if isinstance(text, str)})

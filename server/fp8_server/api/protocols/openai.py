@@ -7,15 +7,24 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from fp8_server.api.bodies import MAX_TEMPERATURE, Body, Items, Penalty, RepetitionPenalty, StopText, TokenCount
-from fp8_server.api.dispatcher import Generation
-from fp8_server.api.errors import ApiError, invalid, quoted
-from fp8_server.api.exchange import Translation, event, to_json
-from fp8_server.api.jobs import Job, Scored
-from fp8_server.api.service import Service, check_at_most
+from fp8_server.api.http.bodies import MAX_TEMPERATURE, Penalty, RepetitionPenalty, StopText, TokenCount
+from fp8_server.api.http.dispatcher import Generation
+from fp8_server.api.http.errors import ApiError, invalid
+from fp8_server.api.http.exchange import Translation, event, to_json
+from fp8_server.api.http.service import Service, check_at_most
 from fp8_server.engine.messages import Sampling
+from fp8_server.text.errors import quoted
+from fp8_server.text.events import FinishReason, Scored
+from fp8_server.text.jobs import Job
+from fp8_server.text.schema import Items, Schema
 
-FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
+FINISH_REASONS = {
+    None: None,
+    FinishReason.LENGTH: "length",
+    FinishReason.EOS_TOKEN: "stop",
+    FinishReason.STOP_SEQUENCE: "stop",
+    FinishReason.TOOL_CALLS: "tool_calls",
+}
 
 _MIN_STOP_SEQUENCES = 16  # lm-eval sends more than TGI's default of four.
 _MAX_BIASED_TOKENS = 1024
@@ -23,11 +32,11 @@ _IMPOSSIBLE = -9999.0  # OpenAI's logprob for a token that cannot be chosen; cli
 _DONE = "data: [DONE]\n\n"
 
 
-class StreamOptions(Body):
+class StreamOptions(Schema):
     include_usage: bool = False
 
 
-class OpenAiBody(Body):
+class OpenAiBody(Schema):
     model: str | None = Field(None, description="Any value is accepted.")
     max_tokens: TokenCount | None = Field(None, description="By default, the rest of the context.", examples=[20])
     temperature: float = Field(1.0, ge=0, le=MAX_TEMPERATURE)
@@ -71,7 +80,7 @@ class OpenAiTranslation(Translation):
         # Everything that comes before a chunk's one choice, written once.
         self.chunk_start = f'data: {to_json(self._identity)[:-1]},"object":"{self.chunk_object}","choices":['
 
-    def job(self, prompt: list[int], repeat: int, max_tokens: int | None, grammar: str | None = None) -> Job:
+    def job(self, repeat: int, prompt: list[int], max_tokens: int | None, grammar: str | None = None) -> Job:
         """The job for a prompt's choice number `repeat`."""
         body = self._options
         sampling = Sampling(
@@ -94,7 +103,8 @@ class OpenAiTranslation(Translation):
         )
 
     def envelope(self, generation: Generation, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        prompt, generated = generation.prompt_tokens, generation.generated_tokens
+        prompt = generation.prompt_tokens
+        generated = generation.generated_tokens
         usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         kind = self.chunk_object if self.stream else self.reply_object
         return self._identity | {"object": kind, "choices": choices, "usage": usage}

@@ -8,7 +8,7 @@ from typing import Any
 import pydantic_core
 from llguidance import LLMatcher, LLParserLimits
 
-from fp8_server.api.errors import invalid, quoted
+from fp8_server.text.errors import InputError, quoted
 
 MAX_SCHEMA_CHARACTERS = 100_000
 MAX_REGEX_CHARACTERS = 10_000
@@ -25,16 +25,16 @@ def from_tgi(kind: str, value: Any) -> str:
         return from_regex(value)
     if kind == "json_schema":
         if not isinstance(value, dict) or "schema" not in value:
-            raise invalid("a grammar of type `json_schema` takes {name, schema} as its `value`")
+            raise InputError("a grammar of type `json_schema` takes {name, schema} as its `value`")
         value = value["schema"]
     return from_schema(value)
 
 
 def from_regex(pattern: Any) -> str:
     if not isinstance(pattern, str):
-        raise invalid(f"a regex must be a string. Given: {quoted(pattern)}")
+        raise InputError(f"a regex must be a string. Given: {quoted(pattern)}")
     if len(pattern) > MAX_REGEX_CHARACTERS:
-        raise invalid(f"a regex may have {MAX_REGEX_CHARACTERS} characters. Given: {len(pattern)}")
+        raise InputError(f"a regex may have {MAX_REGEX_CHARACTERS} characters. Given: {len(pattern)}")
     return _checked(LLMatcher.grammar_from_regex(pattern))
 
 
@@ -53,17 +53,17 @@ def _literal(text: str) -> str:
 
 
 def _schema_text(schema: Any) -> str:
+    text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise InputError(f"a JSON schema may have {MAX_SCHEMA_CHARACTERS} characters. Given: {len(text)}")
     try:
-        text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
-        if len(text) > MAX_SCHEMA_CHARACTERS:
-            raise invalid(f"a JSON schema may have {MAX_SCHEMA_CHARACTERS} characters. Given: {len(text)}")
         schema = pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
-        raise invalid(f"the schema is not valid JSON: {error}") from None
+        raise InputError(f"the schema is not valid JSON: {error}") from None
     if not isinstance(schema, dict):
-        raise invalid(f"a JSON schema must be an object. Given: {quoted(schema)}")
+        raise InputError(f"a JSON schema must be an object. Given: {quoted(schema)}")
     if (objects := _count_objects(schema)) > MAX_SCHEMA_OBJECTS:
-        raise invalid(f"a JSON schema may hold {MAX_SCHEMA_OBJECTS} objects. Given: {objects}")
+        raise InputError(f"a JSON schema may hold {MAX_SCHEMA_OBJECTS} objects. Given: {objects}")
     if '"allOf"' not in json.dumps(schema):
         _close_objects(schema)
     return json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
@@ -79,7 +79,8 @@ def _close_objects(schema: Any) -> None:
     """Read a list of properties as TGI does: an object with those and no others, unless the schema says otherwise."""
     if not isinstance(schema, dict):
         return
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     if isinstance(properties, dict):
         if any(keyword in schema for keyword in _COMBINING_KEYWORDS):
             return
@@ -95,10 +96,10 @@ def _close_objects(schema: Any) -> None:
 
 
 def _checked(grammar: str) -> str:
-    """Find a bad grammar here, where it is still a 422 and has cost the engine nothing."""
+    """Find a bad grammar here, where the request can still be refused and has cost the engine nothing."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))
     if failed:
         # Positions and numbered lines point into our translation, not into what the client sent.
         reason = re.sub(r"^at \d+\(\d+\): |^ *\d+ \| .*|^[ |]*\^+$", "", messages[0], flags=re.MULTILINE)
-        raise invalid(f"the grammar cannot be compiled: {' '.join(reason.split())[:500]}")
+        raise InputError(f"the grammar cannot be compiled: {' '.join(reason.split())[:500]}")
     return grammar

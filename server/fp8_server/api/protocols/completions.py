@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""OpenAI's `/v1/completions`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,12 +7,14 @@ from typing import Any, cast
 
 from pydantic import Field
 
-from fp8_server.api.bodies import Items
-from fp8_server.api.dispatcher import Generation
-from fp8_server.api.errors import invalid
-from fp8_server.api.jobs import Choice, Job, Piece, Scored
-from fp8_server.api.openai import FINISH_REASONS, OpenAiBody, OpenAiTranslation, logprob_of
-from fp8_server.api.service import Service, check_at_most
+from fp8_server.api.http.dispatcher import Generation
+from fp8_server.api.http.errors import invalid
+from fp8_server.api.http.routes import GenerationRoute
+from fp8_server.api.http.service import Service, check_at_most
+from fp8_server.api.protocols.openai import FINISH_REASONS, OpenAiBody, OpenAiTranslation, logprob_of
+from fp8_server.text.events import Delta, Scored, joined_text
+from fp8_server.text.jobs import Choice, Job
+from fp8_server.text.schema import Items
 
 
 class CompletionBody(OpenAiBody):
@@ -47,31 +49,32 @@ class Completion(OpenAiTranslation):
         self.characters = sum(len(prompt) for prompt in self._prompts if isinstance(prompt, str))
 
     async def jobs(self, generation: Generation) -> list[Job]:
-        body, jobs = self._body, list[Job]()
+        body = self._body
+        jobs: list[Job] = []
         for prompt in self._prompts:
             if isinstance(prompt, str):
                 prompt = await self.service.encode(prompt)
             else:
                 self.service.check_token_ids(prompt, "prompt")
-            jobs += (self.job(prompt, repeat, body.max_tokens) for repeat in range(body.n))
+            jobs += (self.job(repeat, prompt, body.max_tokens) for repeat in range(body.n))
         return [dataclasses.replace(job, prompt_logprobs=body.logprobs) for job in jobs] if body.echo else jobs
 
-    def reply(self, generation: Generation, outputs: list[list[Piece]]) -> Any:
+    def reply(self, generation: Generation, outputs: list[list[Delta]]) -> Any:
         pairs = zip(generation.choices, outputs, strict=True)
-        return self.envelope(generation, [self._choice(choice, pieces, offset=None) for choice, pieces in pairs])
+        return self.envelope(generation, [self._choice(choice, deltas, offset=None) for choice, deltas in pairs])
 
-    def event(self, generation: Generation, piece: Piece) -> str:
-        index, text, finish_reason, _ = piece
-        if self._plain and not finish_reason:
+    def event(self, generation: Generation, delta: Delta) -> str:
+        index = delta.choice
+        if self._plain and not delta.finish_reason:
             return (
-                f'{self.chunk_start}{{"index":{index},"text":{json_string(text)},'
+                f'{self.chunk_start}{{"index":{index},"text":{json_string(delta.text)},'
                 '"logprobs":null,"finish_reason":null}]}\n\n'
             )
         offset = self._streamed_characters.get(index)
-        self._streamed_characters[index] = (offset or 0) + _width(piece.token)
-        return self.chunk(self._choice(generation.choices[index], [piece], offset))
+        self._streamed_characters[index] = (offset or 0) + _width(delta.token)
+        return self.chunk(self._choice(generation.choices[index], [delta], offset))
 
-    def _choice(self, choice: Choice, pieces: list[Piece], offset: int | None) -> dict[str, Any]:
+    def _choice(self, choice: Choice, deltas: list[Delta], offset: int | None) -> dict[str, Any]:
         """A choice, or a part of one that follows `offset` characters. None is the very start, where an echo goes."""
         echo = self._prompt_text(choice) if self._body.echo and offset is None else ""
         logprobs = None
@@ -79,7 +82,7 @@ class Completion(OpenAiTranslation):
             tokens = choice.scored_prompt() if self._body.echo else []
             offsets = _offsets_in(echo, tokens)
             position = offset or len(echo)
-            for token in (piece.token for piece in pieces if piece.token):
+            for token in (delta.token for delta in deltas if delta.token):
                 tokens.append(token)
                 offsets.append(position)
                 position += _width(token)
@@ -91,9 +94,9 @@ class Completion(OpenAiTranslation):
             }
         return {
             "index": choice.index,
-            "text": echo + "".join(piece.text for piece in pieces),
+            "text": echo + joined_text(deltas),
             "logprobs": logprobs,
-            "finish_reason": FINISH_REASONS[pieces[-1].finish_reason],
+            "finish_reason": FINISH_REASONS[deltas[-1].finish_reason],
         }
 
     def _prompt_text(self, choice: Choice) -> str:
@@ -108,7 +111,8 @@ def _width(token: Scored | None) -> int:
 
 
 def _offsets_in(text: str, tokens: Sequence[Scored]) -> list[int]:
-    offsets, position = [], 0
+    offsets = []
+    position = 0
     for token in tokens:
         offsets.append(position)
         # A special token that the tokenizer added is not in the text.
@@ -125,3 +129,6 @@ def _top_by_text(token: Scored) -> dict[str, float | None] | None:
         # Parts of characters can share a text. The likeliest stays, since scorers look for the maximum.
         top.setdefault(token.text if rival.id == token.id else rival.text, logprob_of(rival))
     return top
+
+
+ROUTES = [GenerationRoute("/v1/completions", "OpenAI", "Continue or score a prompt.", CompletionBody, Completion)]

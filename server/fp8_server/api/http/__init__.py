@@ -1,0 +1,1 @@
+"""What all protocols share: sockets, limits, admission and metrics."""

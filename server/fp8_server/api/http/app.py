@@ -1,0 +1,115 @@
+"""The application: the protocols' routes, and those that tell of the server itself."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from fp8_server.api.http.errors import ApiError, as_api_error
+from fp8_server.api.http.exchange import to_json
+from fp8_server.api.http.routes import Route
+from fp8_server.api.http.service import Service
+from fp8_server.text.errors import InputError
+
+_SCHEMAS = "#/components/schemas/{model}"
+
+
+def create_app(service: Service, routes: Sequence[Route]) -> FastAPI:
+    class App(FastAPI):
+        def openapi(self) -> dict[str, Any]:
+            """The routes read their bodies themselves, within limits, so FastAPI has to be told their shapes."""
+            _, schemas = models_json_schema([(route.body, "validation") for route in routes], ref_template=_SCHEMAS)
+            return super().openapi() | {"components": {"schemas": schemas["$defs"]}}
+
+    app = App(
+        title="fp8-server",
+        summary="TGI's API and OpenAI's. Unknown fields are ignored, and null means absent.",
+        version=service.version,
+        openapi_url="/api-doc/openapi.json",
+        redoc_url=None,
+        exception_handlers=dict.fromkeys([ApiError, InputError, HTTPException, Exception], _error_response),
+    )
+    app.add_middleware(
+        CORSMiddleware, allow_origins=service.settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+    )
+    for route in routes:
+        _add_route(app, service, route)
+    _add_status_routes(app, service)
+    return app
+
+
+def _add_route(app: FastAPI, service: Service, route: Route) -> None:
+    content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=route.body.__name__)}}}
+
+    @app.post(
+        route.path,
+        name=route.path.removeprefix("/v1").strip("/").replace("/", "_") or "generate_or_stream",
+        description=route.description,
+        tags=[route.protocol],
+        openapi_extra={"requestBody": {"required": True, "content": content}},
+        responses={"default": {"description": "An error, as `{error, error_type}`."}},
+    )
+    async def respond(request: Request) -> Response:
+        return await route.respond(service, request)
+
+
+def _add_status_routes(app: FastAPI, service: Service) -> None:
+    settings = service.settings
+    started = int(time.time())
+
+    @app.get("/health", tags=["Status"])
+    @app.get("/ping", tags=["Status"])
+    @app.get("/", tags=["Status"])
+    async def health() -> Response:
+        """200 with an empty body while the engine lives, however busy it is."""
+        service.dispatcher.check_health()
+        return Response()
+
+    @app.get("/info", tags=["Status"])
+    async def info() -> dict[str, Any]:
+        """The model, the limits, and how the engine runs."""
+        return {
+            "model_id": settings.model_id,
+            "model_sha": service.info.model_sha,
+            "model_pipeline_tag": service.info.pipeline_tag,
+            "max_concurrent_requests": settings.max_concurrent_requests,
+            "max_best_of": settings.max_best_of,
+            "max_stop_sequences": settings.max_stop_sequences,
+            "max_input_tokens": service.max_input_tokens,
+            "max_total_tokens": service.info.max_total_tokens,
+            "max_batch_total_tokens": service.info.max_batch_total_tokens,
+            "validation_workers": settings.validation_workers,
+            "max_client_batch_size": settings.max_client_batch_size,
+            "router": "fp8-server",
+            "version": service.version,
+            "sha": None,
+            "docker_label": settings.docker_label,
+            "vocab_size": service.info.vocab_size,
+            "engine": service.info.summary,
+        }
+
+    @app.get("/v1/models", tags=["OpenAI"])
+    async def models() -> dict[str, Any]:
+        """The one model that is served."""
+        model = {"id": settings.model_id, "object": "model", "created": started, "owned_by": "fp8-server"}
+        return {"object": "list", "data": [model]}
+
+    @app.get("/metrics", tags=["Status"])
+    def metrics() -> Response:
+        """Prometheus metrics, under TGI's names."""
+        return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        kind = "not_found" if error.status_code == 404 else "validation"
+        refusal = ApiError(error.status_code, kind, f"{error.detail}. /docs lists the routes.")
+        headers = error.headers
+    else:
+        refusal = as_api_error(error)  # If it is a fault of ours, uvicorn logs the traceback.
+        headers = {"www-authenticate": "Bearer"} if refusal.status == 401 else None
+    return Response(to_json(refusal.body()), refusal.status, headers, media_type="application/json")

@@ -1,0 +1,40 @@
+"""What an engine's process is told, and what it replies."""
+
+from typing import Any, NamedTuple, Self
+
+from fp8_server.engine.messages import Request, StepReport, Token
+from fp8_server.engine.options import EngineInfo
+
+
+class Add(NamedTuple):
+    request: Request
+
+
+class Abort(NamedTuple):
+    request_id: int
+
+
+class Ready(NamedTuple):
+    info: EngineInfo
+
+
+class StartFailed(NamedTuple):
+    message: str  # Finished, for the user.
+
+
+class Stepped(NamedTuple):
+    """A report on its way. Its tokens travel as plain tuples, which pickle several times faster than named ones."""
+
+    tokens: list[tuple[Any, ...]]
+    rest: tuple[Any, ...]
+
+    @classmethod
+    def pack(cls, report: StepReport) -> Self:
+        return cls(list(map(tuple, report.tokens)), report[1:])
+
+    def unpack(self) -> StepReport:
+        return StepReport(list(map(Token._make, self.tokens)), *self.rest)
+
+
+Command = Add | Abort
+Reply = Ready | StartFailed | Stepped
