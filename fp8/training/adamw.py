@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from fp8.numbers.quantize import fp8_quantize
 from fp8.training import ops
 from fp8.training.linear import TrainingLinear
 from fp8.training.state import STATE_VERSION, require_known_version
-from fp8.training.transformers_config import declare_codes
-from fp8.training.update import Codes, Tensors, plan_step
+from fp8.training.transformers_config import set_quantization_config
+from fp8.training.update import UpdateTensors, WeightScales, plan_step
 
 
 class AdamW(torch.optim.Optimizer):
@@ -42,8 +42,8 @@ class AdamW(torch.optim.Optimizer):
         before = {name: weight.data for name, weight in model.named_parameters() if master_weights}
         for layer in layers:
             if layer.weight_scale is None:
-                layer.keep_codes()
-        declare_codes(model)
+                layer.quantize_weight()
+        set_quantization_config(model)
         named = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
         groups: list[dict[str, Any]] = [
             {"params": [pair for pair in named if pair[1].ndim >= 2]},
@@ -52,7 +52,8 @@ class AdamW(torch.optim.Optimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__([group for group in groups if group["params"]], defaults)
         self._layer_of: dict[Tensor, TrainingLinear] = {layer.weight: layer for layer in layers}
-        self._max_grad_norm, self._seed = max_grad_norm, seed
+        self._max_grad_norm = max_grad_norm
+        self._seed = seed
         self._written: dict[str, int] = {}  # Each weight's version after its last update.
         for name, weight in named:
             state = self.state[weight]
@@ -109,19 +110,18 @@ class AdamW(torch.optim.Optimizer):
                 state[key] = state[key].copy_(value) if isinstance(value, Tensor) else value
         for group, settings in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update({key: value for key, value in settings.items() if key != "param_names"})
-        self._max_grad_norm, self._seed = state_dict["max_grad_norm"], state_dict["seed"]
+        self._max_grad_norm = state_dict["max_grad_norm"]
+        self._seed = state_dict["seed"]
         self._written = {}
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("_layer_of", "_max_grad_norm", "_seed")}
         return super().__getstate__() | own | {"_written": {}}
 
-    def _named(self) -> list[tuple[str, Tensor, dict[str, Any]]]:
-        return [
-            (name, weight, group)
-            for group in self.param_groups
-            for name, weight in zip(group["param_names"], group["params"], strict=True)
-        ]
+    def _named(self) -> Iterator[tuple[str, Tensor, dict[str, Any]]]:
+        for group in self.param_groups:
+            for name, weight in zip(group["param_names"], group["params"], strict=True):
+                yield name, weight, group
 
     def _clip(self, grads: list[Tensor]) -> Tensor | None:
         if self._max_grad_norm is None or not grads:
@@ -131,30 +131,32 @@ class AdamW(torch.optim.Optimizer):
         return (self._max_grad_norm / total).clamp(max=1.0)
 
     def _update(self, name: str, weight: Tensor, grad: Tensor, group: dict[str, Any], clip: Tensor | None) -> None:
-        state, layer, codes = self.state[weight], self._layer_of.get(weight), None
+        state = self.state[weight]
+        layer = self._layer_of.get(weight)
         if "master" in state and self._written.get(name) != weight._version:
-            _follow(state["master"], weight, layer)
+            _sync_master(state["master"], weight, layer)
         state["step"] += 1
         # Drawn from no generator, so that a resumed run, and every replica of one, rounds alike.
         key = int.from_bytes(hashlib.sha256(f"{self._seed} {state['step']} {name}".encode()).digest()[:4]) >> 1
         step = plan_step(state["step"], float(group["lr"]), group["betas"], group["eps"], group["weight_decay"], key)
+        scales = None
         if layer is not None:
-            scale, absmax = layer.weight_scale, layer.weight_absmax
-            assert scale is not None and absmax is not None
-            codes = Codes(scale, absmax, torch.empty_like(scale), torch.zeros_like(absmax))
+            scale, absmax = layer.get_buffer("weight_scale"), layer.get_buffer("weight_absmax")
+            scales = WeightScales(scale, absmax, torch.empty_like(scale), torch.zeros_like(absmax))
         moments = state["first_moment"], state["second_moment"]
-        tensors = Tensors(weight, grad.contiguous(), *moments, state.get("master"), clip, codes)
+        tensors = UpdateTensors(weight, grad.contiguous(), *moments, state.get("master"), clip, scales)
         ops.ops_for(weight.device).update(tensors, step)
         torch.autograd.graph.increment_version(weight)  # So that a backward from before this step is refused.
         self._written[name] = weight._version
-        if codes is not None:
-            torch._foreach_copy_([codes.scale, codes.absmax], [codes.new_scale, codes.new_absmax])
+        if scales is not None:
+            torch._foreach_copy_([scales.scale, scales.absmax], [scales.new_scale, scales.new_absmax])
 
 
-def _follow(master: Tensor, weight: Tensor, layer: TrainingLinear | None) -> None:
+def _sync_master(master: Tensor, weight: Tensor, layer: TrainingLinear | None) -> None:
     """Keep what others wrote into `weight`, as a load does: it wins wherever `master` no longer rounds to it."""
     if layer is None:
-        values, rounded = weight.float(), master.to(weight.dtype).float()
+        values = weight.float()
+        rounded = master.to(weight.dtype).float()
     else:
         held = layer.served_weight()
         values = held.dequantize()

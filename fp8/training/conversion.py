@@ -25,20 +25,14 @@ def convert(model: Model, recipe: str = "rowwise", *, skip: Sequence[str] = ()) 
     """
     chosen = recipe_named(recipe)
     # Subclasses may compute something else, and some owners read their weight without calling them.
-    linears = {
-        name: module
-        for name, module in model.named_modules(remove_duplicate=False)
-        if name and type(module) is nn.Linear
-    }
+    modules = model.named_modules(remove_duplicate=False)
+    linears = {name: module for name, module in modules if name and type(module) is nn.Linear}
     patterns = [skip] if isinstance(skip, str) else list(skip)
     for pattern in patterns:
         if not any(_matches(name, pattern) for name in linears):
             raise ValueError(f"skip has {pattern!r}, which matches no linear layer. Use names from named_modules().")
-    wanted = {
-        name: linear
-        for name, linear in linears.items()
-        if not any(_matches(name, pattern) for pattern in (*patterns, *NEVER_CONVERTED))
-    }
+    patterns += NEVER_CONVERTED
+    wanted = {name: linears[name] for name in linears if not any(_matches(name, pattern) for pattern in patterns)}
     if not wanted:
         raise ValueError(
             "The model has no nn.Linear left to convert. Convert a model once, and wrap a lone layer in nn.Sequential."

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from fp8.training.state import STATE_VERSION, require_known_version, sparing
+from fp8.training.state import STATE_VERSION, keep_dtype, require_known_version
 
 LENGTH = 32
 # How far each role may outgrow its history before it saturates. e5m2 has range to spare.
@@ -56,7 +56,8 @@ class History(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         require_known_version(int(state[0]), "history")
-        self.passes, self.backward_ran = int(state[1]), bool(state[2])
+        self.passes = int(state[1])
+        self.backward_ran = bool(state[2])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return super()._apply(sparing(fn, self.buffers()), recurse)
+        return super()._apply(keep_dtype(fn, self.buffers()), recurse)

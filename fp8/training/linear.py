@@ -14,11 +14,11 @@ from fp8.numbers.scaled_tensor import Granularity, ScaledTensor
 from fp8.training import ops
 from fp8.training.history import History, Role
 from fp8.training.recipes import Recipe
-from fp8.training.state import sparing
+from fp8.training.state import keep_dtype
 
 
 class TrainingLinear(nn.Module):
-    """Takes over the parameters of `linear`. After `keep_codes`, the weight is FP8 codes, as in a checkpoint."""
+    """Takes over the parameters of `linear`. After `quantize_weight`, the weight is FP8 codes, as in a checkpoint."""
 
     weight_scale: Tensor | None
     weight_absmax: Tensor | None  # Of the values that were last written. It decides the next write's scale.
@@ -52,7 +52,7 @@ class TrainingLinear(nn.Module):
                 self.weight.grad_dtype = self._grad_dtype  # Set here because a copy of a parameter forgets it.
         caster = _Caster(self.recipe, history, torch.is_grad_enabled())
         rows = x.reshape(-1, self.in_features)
-        out = _Products.apply(rows, self.weight, self.weight_scale, self.bias, caster)
+        out = _Fp8Matmul.apply(rows, self.weight, self.weight_scale, self.bias, caster)
         return out.view(*x.shape[:-1], self.out_features)
 
     def served_weight(self) -> ScaledTensor:
@@ -61,7 +61,7 @@ class TrainingLinear(nn.Module):
             return ScaledTensor(self.weight.detach().clone(), self.weight_scale.clone())
         return fp8_quantize(self.weight, granularity=self._granularity, dtype=ops.format_on(self.weight.device))
 
-    def keep_codes(self) -> None:
+    def quantize_weight(self) -> None:
         """Replace the weight by FP8 codes. Scales are powers of two, so a later change of scale moves no value."""
         dtype = ops.format_on(self.weight.device)
         weight = fp8_quantize(self.weight, granularity=self._granularity, power_of_two=True, dtype=dtype)
@@ -82,7 +82,7 @@ class TrainingLinear(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         exact = () if self.weight_scale is None else (self.weight, self.weight.grad, *self.buffers(recurse=False))
-        return super()._apply(sparing(fn, exact), recurse)
+        return super()._apply(keep_dtype(fn, exact), recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -120,7 +120,8 @@ class _Caster:
         self, x: Tensor, role: Role, plain: bool, transposed: bool, factors: Tensor | None = None
     ) -> tuple[ScaledTensor | None, ScaledTensor | None]:
         """Those of `x * factors` and `x.T` that are asked for, in FP8."""
-        device_ops, history = ops.ops_for(x.device), self.history
+        device_ops = ops.ops_for(x.device)
+        history = self.history
         gradient_dtype = ops.format_on(x.device, self.recipe.gradient_dtype)
         dtype = gradient_dtype if role == Role.GRADIENT else ops.format_on(x.device)
         x = x.contiguous()
@@ -132,19 +133,20 @@ class _Caster:
         return device_ops.cast(x, dtype, rows if plain else None, columns if transposed else None, factors, seen)
 
 
-class _Products(torch.autograd.Function):
+class _Fp8Matmul(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, weight_scale: Tensor | None, bias: Tensor | None, cast: _Caster
     ) -> Tensor:
-        inputs, inputs_t = cast(x, Role.INPUT, True, cast.grad_enabled and ctx.needs_input_grad[1])
+        inputs, inputs_t = cast(x, Role.INPUT, plain=True, transposed=cast.grad_enabled and ctx.needs_input_grad[1])
         if weight_scale is None:
-            weights, _ = cast(weight, Role.WEIGHT, True, False)
+            weights, _ = cast(weight, Role.WEIGHT, plain=True, transposed=False)
         else:
             weights = ScaledTensor._unchecked(weight, weight_scale, None)
         assert inputs is not None and weights is not None
         ctx.save_for_backward(*weights, *(inputs_t or ()))
-        ctx.cast, ctx.weight_grad_dtype = cast, (weight.grad_dtype if weight.is_leaf else None) or weight.dtype
+        ctx.cast = cast
+        ctx.weight_grad_dtype = (weight.grad_dtype if weight.is_leaf else None) or weight.dtype
         return ops.ops_for(x.device).matmul(inputs, weights, x.dtype, bias)
 
     @staticmethod
@@ -152,12 +154,14 @@ class _Products(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         codes, scale, *inputs_t = ctx.saved_tensors
         needs_x, needs_weight, _, needs_bias, _ = ctx.needs_input_grad
-        device_ops, factors = ops.ops_for(grad.device), None
+        device_ops = ops.ops_for(grad.device)
+        factors = None
         if ctx.cast.recipe.per_axis and needs_x:
             # The weight's scales vary along the axis that is now summed. Moved into the gradient, they let the
             # forward's codes serve again. Relative to their largest, they keep small gradients off the absmax floor.
             largest = scale.amax(0, keepdim=True)
-            factors, scale = (scale / largest).view(-1), largest
+            factors = (scale / largest).view(-1)
+            scale = largest
         grad_x = grad_weight = None
         if needs_x or needs_weight:
             grads, grads_t = ctx.cast(grad, Role.GRADIENT, needs_x, needs_weight, factors)

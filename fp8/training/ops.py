@@ -10,7 +10,7 @@ from fp8.numbers.hardware import hardware_of
 from fp8.numbers.scaled_tensor import ScaledTensor
 from fp8.training import emulation
 from fp8.training.problem import HeadScales, Problem
-from fp8.training.update import Step, Tensors
+from fp8.training.update import Step, UpdateTensors
 
 
 class Ops(Protocol):
@@ -40,7 +40,7 @@ class Ops(Protocol):
         self, grad: Tensor, out: Tensor, saved: tuple[Tensor, ...], problem: Problem
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
-    def update(self, tensors: Tensors, step: Step) -> None: ...
+    def update(self, tensors: UpdateTensors, step: Step) -> None: ...
 
 
 def ops_for(device: torch.device) -> Ops:

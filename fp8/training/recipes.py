@@ -15,7 +15,11 @@ class Recipe:
     delayed: bool = False
 
 
-RECIPES = (Recipe("rowwise", True, E4M3), Recipe("tensorwise", False, E5M2), Recipe("delayed", False, E5M2, True))
+RECIPES = (
+    Recipe("rowwise", per_axis=True, gradient_dtype=E4M3),
+    Recipe("tensorwise", per_axis=False, gradient_dtype=E5M2),
+    Recipe("delayed", per_axis=False, gradient_dtype=E5M2, delayed=True),
+)
 
 
 def recipe_named(name: str) -> Recipe:

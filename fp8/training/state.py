@@ -16,9 +16,7 @@ def require_known_version(version: object, owner: str) -> None:
         )
 
 
-def sparing(change: Callable[[Tensor], Tensor], exact: Iterable[Tensor | None]) -> Callable[[Tensor], Tensor]:
+def keep_dtype(change: Callable[[Tensor], Tensor], exact: Iterable[Tensor | None]) -> Callable[[Tensor], Tensor]:
     """For `Module._apply`: the `exact` tensors follow a module to another device, but never to another dtype."""
-    spared = {id(tensor) for tensor in exact}
-    return lambda tensor: (
-        change(tensor.view(torch.uint8)).view(tensor.dtype) if id(tensor) in spared else change(tensor)
-    )
+    kept = {id(tensor) for tensor in exact}
+    return lambda tensor: change(tensor.view(torch.uint8)).view(tensor.dtype) if id(tensor) in kept else change(tensor)

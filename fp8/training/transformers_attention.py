@@ -59,7 +59,8 @@ def _packed(mask: Tensor) -> _Packed:
 
 def _require_kept_apart(lengths: list[int], batch: int, options: dict[str, Any]) -> None:
     """transformers makes a mask for packed sequences only without a cache, and otherwise lets them see each other."""
-    positions, offsets = options.get("position_ids"), options.get("cu_seq_lens_q")
+    positions = options.get("position_ids")
+    offsets = options.get("cu_seq_lens_q")
     starts = [] if offsets is None else offsets.tolist()
     if positions is not None and positions.ndim == 2:
         zeros = positions.expand(batch, -1).flatten() == 0
@@ -83,9 +84,8 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     asked = [name for name in _UNSUPPORTED if options.get(name) is not None]
-    asked += [
-        name for name, on in (("dropout", dropout), ("output_attentions", options.get("output_attentions"))) if on
-    ]
+    switches = {"dropout": dropout, "output_attentions": options.get("output_attentions")}
+    asked += [name for name, on in switches.items() if on]
     if asked:
         raise ValueError(f"This model asks for {' and '.join(asked)}, which FP8 attention lacks. {_CURE}")
     batch, heads, tokens, size = query.shape

@@ -8,14 +8,14 @@ from torch import nn
 from fp8.training.linear import TrainingLinear
 
 
-def declare_codes(model: nn.Module) -> None:
+def set_quantization_config(model: nn.Module) -> None:
     """Give each outermost transformers model in `model` the `quantization_config` of its FP8 weights."""
     transformers = sys.modules.get("transformers.modeling_utils")
     if transformers is None:  # Then no model is of that kind, and the import would take seconds.
         return
     if not isinstance(model, transformers.PreTrainedModel):
         for child in model.children():
-            declare_codes(child)
+            set_quantization_config(child)
         return
     targets: dict[str, list[str]] = {}
     for name, layer in model.named_modules():

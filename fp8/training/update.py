@@ -10,7 +10,7 @@ from torch import Tensor
 MIXERS = (0x6D2B4F35, 0x4C8E93A7, 0x59F1C6BB)
 
 
-class Codes(NamedTuple):
+class WeightScales(NamedTuple):
     """The float32 companions of an FP8 weight, each [rows, 1] or [1, 1].
 
     The update reads with `scale` and writes with `new_scale`. They are apart because many programs share a scale.
@@ -22,7 +22,7 @@ class Codes(NamedTuple):
     new_absmax: Tensor  # Zeros at first.
 
 
-class Tensors(NamedTuple):
+class UpdateTensors(NamedTuple):
     """All contiguous."""
 
     weight: Tensor
@@ -31,26 +31,27 @@ class Tensors(NamedTuple):
     second_moment: Tensor
     master: Tensor | None
     clip: Tensor | None  # One factor for the gradient.
-    codes: Codes | None
+    scales: WeightScales | None
 
 
 class Step(NamedTuple):
     beta1: float
     beta2: float
     eps: float
-    kept: float  # What weight decay leaves.
-    rate: float  # The learning rate over the first moment's bias correction.
+    decay: float  # The share of a weight that weight decay leaves.
+    step_size: float  # The learning rate over the first moment's bias correction.
     correction: float  # Of the second moment's root.
-    reach: float  # No weight moves further than this.
+    max_update: float  # No weight moves further than this.
     key: int  # 31 random bits.
 
 
 def plan_step(count: int, lr: float, betas: tuple[float, float], eps: float, weight_decay: float, key: int) -> Step:
     beta1, beta2 = betas
-    rate, correction = lr / (1 - beta1**count), (1 - beta2**count) ** -0.5
+    step_size = lr / (1 - beta1**count)
+    correction = (1 - beta2**count) ** -0.5
     # By Cauchy-Schwarz, whatever the gradients were, |first moment| <= ratio * sqrt(second moment).
     ratio = (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
-    return Step(beta1, beta2, eps, 1 - lr * weight_decay, rate, correction, rate * ratio / correction, key)
+    return Step(beta1, beta2, eps, 1 - lr * weight_decay, step_size, correction, step_size * ratio / correction, key)
 
 
 def spacing_of(dtype: torch.dtype) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Carries out a load plan: allocates every tensor in its final form, then streams the files into them."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -45,9 +46,8 @@ def _load(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWei
     transfers = [Transfer(plan.tensors[name], tensor) for name, tensor in tensors.items()]
     allocated = {}
     for product in plan.products():
-        allocated[product] = _allocate(
-            product, weight_scale_of.get(product), input_scale_of.get(product), device, dtype
-        )
+        weight_scale, input_scale = weight_scale_of.get(product), input_scale_of.get(product)
+        allocated[product] = _allocate(product, weight_scale, input_scale, device, dtype)
         transfers += _transfers(product, allocated[product])
     read_into(plan.checkpoint.folder, transfers, device)
     linears = {name: tuple(allocated[product] for product in group) for name, group in plan.linears.items()}
@@ -56,10 +56,8 @@ def _load(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWei
 
 def _upload(scales: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Many small float32 tensors, in one copy to the device."""
-    starts = [0]
-    for scale in scales:
-        starts.append(starts[-1] + -(-scale.numel() // _SCALE_ALIGNMENT) * _SCALE_ALIGNMENT)
-    packed = torch.empty(starts.pop(), dtype=torch.float32, device="cpu")
+    *starts, total = accumulate((scale.numel() + -scale.numel() % _SCALE_ALIGNMENT for scale in scales), initial=0)
+    packed = torch.empty(total, dtype=torch.float32, device="cpu")
     for start, scale in zip(starts, scales, strict=True):
         packed.numpy()[start : start + scale.numel()] = scale.numpy().ravel()
     packed = packed.to(device)
@@ -81,9 +79,10 @@ def _allocate(
 
 
 def _transfers(product: ProductPlan, linear: LinearWeights) -> list[Transfer]:
-    transfers, start = [], 0
-    for part in product.parts:
-        rows = slice(start, start := start + part.weight.shape[0])
+    transfers = []
+    starts = accumulate((part.weight.shape[0] for part in product.parts), initial=0)
+    for part, (start, stop) in zip(product.parts, pairwise(starts), strict=True):
+        rows = slice(start, stop)
         if isinstance(linear.weight, ScaledTensor):
             computed_scales = linear.weight.scale[rows] if part.weight_scale is None else None
             transfers.append(Transfer(part.weight, linear.weight.data[rows], computed_scales, part.columns))

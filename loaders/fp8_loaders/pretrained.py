@@ -116,7 +116,8 @@ def _stored_names(model: PreTrainedModel, stored: Iterable[str]) -> dict[str, st
 def _layout(model: PreTrainedModel, stored_names: dict[str, str]) -> ModelLayout:
     tied = model.all_tied_weights_keys
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if name not in tied}
-    linears, attentions = {}, {}
+    linears = {}
+    attentions = {}
     for name, module in model.named_modules():
         weight = f"{name}.weight"
         if type(module).__name__ in _PLAIN_LINEARS and weight in shapes and weight not in tied.values():

@@ -32,10 +32,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scales: HeadScales, problem: Problem
         for queries, keys in _groups(q, problem):
             scores = _scores(q[queries], k[keys], problem)
             # The online softmax goes from the last tile to the first, and rounds against the largest score so far.
-            peaks = _group_maxima(scores, FORWARD_KEYS).flip(-1).cummax(-1).values.flip(-1)
-            peaks = _spread(peaks.clamp(min=torch.finfo(peaks.dtype).min), FORWARD_KEYS, scores)
-            weights = _round_below((scores - peaks).exp(), 1.0, problem.dtype)
-            out[queries] = ((weights * (peaks - scores.logsumexp(-1, keepdim=True)).exp()) @ v[keys]).to(out.dtype)
+            maxima = _group_maxima(scores, FORWARD_KEYS).flip(-1).cummax(-1).values.flip(-1)
+            maxima = _spread(maxima.clamp(min=torch.finfo(maxima.dtype).min), FORWARD_KEYS, scores)
+            probs = _round_below((scores - maxima).exp(), 1.0, problem.dtype)
+            out[queries] = ((probs * (maxima - scores.logsumexp(-1, keepdim=True)).exp()) @ v[keys]).to(out.dtype)
     return out, (q, k, v)
 
 
@@ -48,16 +48,16 @@ def attend_backward(
     grad = _round_heads(grad, None, problem.queries, problem.dtype)
     with torch.autocast(q.device.type, enabled=False):
         for queries, keys in _groups(q, problem):
-            weights = _scores(q[queries], k[keys], problem).softmax(-1)
+            probs = _scores(q[queries], k[keys], problem).softmax(-1)
             # Taken with the rounded gradient, so that a row of the scores' gradients still adds up to zero.
             means = (grad[queries] * out[queries]).sum(-1, keepdim=True)
-            slopes = weights * (grad[queries] @ v[keys].mT - means) * problem.softmax_scale
-            by_query = _round_groups(slopes, BACKWARD_KEYS, SMALLEST_GRADIENT, problem.dtype)
-            by_key = _round_groups(slopes.mT, BACKWARD_QUERIES, SMALLEST_GRADIENT, problem.dtype)
-            weights = _round_groups(weights.mT, BACKWARD_QUERIES, 2**SMALLEST_EXPONENT, problem.dtype)
+            grad_scores = probs * (grad[queries] @ v[keys].mT - means) * problem.softmax_scale
+            by_query = _round_groups(grad_scores, BACKWARD_KEYS, SMALLEST_GRADIENT, problem.dtype)
+            by_key = _round_groups(grad_scores.mT, BACKWARD_QUERIES, SMALLEST_GRADIENT, problem.dtype)
+            probs = _round_groups(probs.mT, BACKWARD_QUERIES, 2**SMALLEST_EXPONENT, problem.dtype)
             grad_q[queries] = (by_query @ k[keys]).to(out.dtype)
             grad_k[keys] = (by_key @ q[queries]).sum(0).to(out.dtype)
-            grad_v[keys] = (weights @ grad[queries]).sum(0).to(out.dtype)
+            grad_v[keys] = (probs @ grad[queries]).sum(0).to(out.dtype)
     return grad_q, grad_k, grad_v
 
 
@@ -78,7 +78,8 @@ def _round_heads(x: Tensor, scales: Tensor | None, spans: tuple[Span, ...], dtyp
     """The float32 values that the codes of `x` stand for."""
     values = torch.empty_like(x, dtype=torch.float32)
     for sequence, span in enumerate(spans):
-        heads, scale = span.of(x), None if scales is None else scales[sequence]
+        heads = span.of(x)
+        scale = None if scales is None else scales[sequence]
         rounded = quantize_unchecked(heads.flatten(1), scale, None, "row", False, dtype, largest(dtype))
         span.of(values).copy_(rounded.dequantize().reshape(heads.shape))
     return values

@@ -7,16 +7,16 @@ import triton.language as tl
 from fp8.numbers.formats import largest
 from fp8.numbers.kernels.codes import as_argument, format_name, scale_for, widen
 from fp8.training.kernels.numbers import narrow, raise_to
-from fp8.training.update import MIXERS, Step, Tensors, spacing_of
+from fp8.training.update import MIXERS, Step, UpdateTensors, spacing_of
 
 BLOCK, WARPS = 1024, 4
 _MIXERS = tl.constexpr(MIXERS)
 
 
-def update(tensors: Tensors, step: Step) -> None:
-    weight, grad, first, second, master, clip, codes = tensors
+def update(tensors: UpdateTensors, step: Step) -> None:
+    weight, grad, first, second, master, clip, scales = tensors
     # A program keeps to the elements of one scale.
-    rows = 1 if codes is None else len(codes.scale)
+    rows = 1 if scales is None else len(scales.scale)
     cols = weight.numel() // rows
     _adamw_kernel[(rows * -(-cols // BLOCK),)](
         as_argument(weight.detach()),
@@ -25,14 +25,14 @@ def update(tensors: Tensors, step: Step) -> None:
         second,
         master,
         clip,
-        *(codes or (None,) * 4),
+        *(scales or (None,) * 4),
         cols,
         *map(float, (step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2, step.eps)),
-        *map(float, (step.kept, step.rate, step.correction, step.reach)),
+        *map(float, (step.decay, step.step_size, step.correction, step.max_update)),
         step.key,
         master is None and weight.dtype != torch.float32,
         *spacing_of(weight.dtype),
-        *((0.0, "") if codes is None else (largest(weight.dtype), format_name(weight.dtype))),
+        *((0.0, "") if scales is None else (largest(weight.dtype), format_name(weight.dtype))),
         BLOCK,
         num_warps=WARPS,
     )

@@ -37,7 +37,8 @@ def cast(
 ) -> tuple[ScaledTensor | None, ScaledTensor | None]:
     rows, cols = x.shape
     padded_rows = rows + -rows % ALIGNMENT
-    plain, transposed = _empty((rows, cols), dtype, row_absmax), _empty((cols, padded_rows), dtype, column_absmax)
+    plain = _empty((rows, cols), dtype, row_absmax)
+    transposed = _empty((cols, padded_rows), dtype, column_absmax)
     *tile, warps = CAST_TILE
     _cast_kernel[_grid(x, *tile)](
         x,

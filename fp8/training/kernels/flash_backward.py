@@ -57,7 +57,8 @@ def attend_backward(
         *(query_tokens, key_tokens, heads, heads // key_heads, problem.softmax_scale, math.log2(math.e)),
         *(problem.causal, largest(problem.dtype), format_name(problem.dtype), size),
     )
-    tile, at_once = BACKWARD_QUERIES, math.gcd(key_heads, KEY_HEADS_AT_ONCE)
+    tile = BACKWARD_QUERIES
+    at_once = math.gcd(key_heads, KEY_HEADS_AT_ONCE)
     _key_gradients_kernel[(key_tokens // tile * at_once, key_heads // at_once)](
         token_tiles(queries.plain, tile),
         transposed_tiles(queries.transposed, size, tile),

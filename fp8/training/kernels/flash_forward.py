@@ -45,7 +45,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scales: HeadScales, problem: Problem
         for x, scale, table in zip((q, k, v), scales, (query_table, key_table, key_table), strict=True)
     )
     query_tokens = len(query_table) * TILE
-    out, log_totals = empty_heads(q.shape, q), q.new_empty((heads, query_tokens), dtype=torch.float32)
+    out = empty_heads(q.shape, q)
+    log_totals = q.new_empty((heads, query_tokens), dtype=torch.float32)
     tile, warps, stages = TILING
     _forward_kernel[(query_tokens // tile * heads,)](
         token_tiles(queries.plain, tile),

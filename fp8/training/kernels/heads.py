@@ -58,7 +58,8 @@ def cast_heads(
     """`means` is for the output's gradient: the output, v's scale, and where to put each token's mean of dO V^T."""
     x = x if x.stride(3) == 1 else x.contiguous()
     _, heads, _, size = x.shape
-    tokens, maxima = len(table) * TILE, None
+    tokens = len(table) * TILE
+    maxima = None
     if scale is None:
         maxima = x.new_zeros((sequences, heads), dtype=torch.float32)
         scale = torch.empty_like(maxima)

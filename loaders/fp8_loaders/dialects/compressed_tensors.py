@@ -50,14 +50,17 @@ def _scheme(group: Settings) -> Scheme:
     if not inputs:
         return Scheme(_granularity(weights), None)
     _require_fp8(inputs)
-    activations, static = _granularity(inputs), not inputs.flag("dynamic")
+    activations = _granularity(inputs)
+    static = not inputs.flag("dynamic")
     if static and activations != "tensor":
         raise inputs.refuse("strategy", "Static input scales must be per tensor. Export with dynamic activations.")
     return Scheme(_granularity(weights), activations, static)
 
 
 def _granularity(arguments: Settings) -> Granularity:
-    implied = "channel" if arguments.get("group_size") == -1 else "group" if arguments.has("group_size") else "tensor"
+    implied = "tensor"
+    if arguments.has("group_size"):
+        implied = "channel" if arguments.get("group_size") == -1 else "group"
     match arguments.text("strategy", implied).lower():
         case "tensor":
             return "tensor"

@@ -18,9 +18,8 @@ def describe(config: Settings) -> Dialect:
     if export.text("weight_format", "real_quantized") != "real_quantized":
         raise export.refuse("weight_format", "Export with real_quantized weights.")
     layers = config.section("layer_quant_config").sections()
-    layers.setdefault(
-        "*", config.section("layer_type_quant_config").section("Linear") or config.section("global_quant_config")
-    )
+    by_type = config.section("layer_type_quant_config")
+    layers.setdefault("*", by_type.section("Linear") or config.section("global_quant_config"))
     for glob, layer in layers.items():
         # The outputs of these projections are attention's inputs, whose scales the KV cache takes.
         outputs = layer.section("output_tensors")
@@ -47,7 +46,8 @@ def _scheme(layer: Settings) -> Scheme:
         raise layer.refuse("bias", "Quantized biases are not supported. Export without them.")
     if not inputs:
         return Scheme(_granularity(weight, row_axes=(0, -2)), None)
-    dtype, static = _format(inputs), not inputs.flag("is_dynamic")
+    dtype = _format(inputs)
+    static = not inputs.flag("is_dynamic")
     # Activations are [batch, token, feature] or [token, feature]; Quark's per-token schemes name either token axis.
     activations = _granularity(inputs, row_axes=(0, 1, -2))
     if static and activations != "tensor":

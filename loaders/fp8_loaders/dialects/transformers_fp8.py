@@ -14,7 +14,8 @@ def describe_fp8(config: Settings) -> Dialect:
     if config.text("expert_dtype", "fp8") != "fp8":
         raise config.refuse("expert_dtype", f"Only FP8 is supported. {USE_FP8}")
     block = config.block_shape("weight_block_size") if config.has("weight_block_size") else None
-    static, power_of_two = activation_scheme == "static", config.get("scale_fmt") == "ue8m0"
+    static = activation_scheme == "static"
+    power_of_two = config.get("scale_fmt") == "ue8m0"
     scheme = Scheme(block, (1, block[1]) if block and not static else "tensor", static, power_of_two=power_of_two)
     return Dialect(
         "fp8 (block)" if block else "fp8 (per tensor)",

@@ -12,13 +12,8 @@ from fp8_loaders.files.settings import Settings, read_json, read_optional_json
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 _CONFIG_FILES = {"generation_config.json", "hf_quant_config.json"}
-_TOKENIZER_FILES = {
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-}
+_TEMPLATE_FILES = {"chat_template.jinja", "chat_template.json"}
+_TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"} | _TEMPLATE_FILES
 # What a tokenizer is built from when there is no tokenizer.json.
 _VOCABULARY_FILES = {"tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"}
 
@@ -46,9 +41,8 @@ class Checkpoint:
         legal = re.compile(r"(licen[cs]e|notice|use_policy)(\.md|\.txt)?", re.IGNORECASE)
         names = sorted(name for name in self.files.names() if name in wanted or legal.fullmatch(name))
         self.files.fetch(names)
-        return names + sorted(
-            f"{TEMPLATE_FOLDER}/{path.name}" for path in self.folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")
-        )
+        templates = self.folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")
+        return names + sorted(f"{TEMPLATE_FOLDER}/{path.name}" for path in templates)
 
 
 def open_checkpoint(

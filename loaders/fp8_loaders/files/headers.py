@@ -38,7 +38,8 @@ class Headers:
 
 
 def read_headers(folder: Folder) -> Headers:
-    merged, problems = Headers({}, {}), Problems()
+    merged = Headers({}, {})
+    problems = Problems()
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
         for future in [pool.submit(_read_header, folder, file) for file in _weight_files(folder)]:
             with problems.gather():

@@ -54,8 +54,11 @@ class HubFolder(Folder):
         self, path: Path, api: HfApi, repo: str, names: set[str], cache_dir: str | Path | None, headers_only: bool
     ) -> None:
         super().__init__(path)
-        self._api, self._repo, self._names = api, repo, names
-        self._cache_dir, self._headers_only = cache_dir, headers_only
+        self._api = api
+        self._repo = repo
+        self._names = names
+        self._cache_dir = cache_dir
+        self._headers_only = headers_only
 
     def names(self) -> set[str]:
         return self._names
@@ -113,32 +116,23 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
-        raise CheckpointError(
-            f"{repo} is gated. Accept its terms on its hub page, and set HF_TOKEN to a token of that account."
-        ) from error
+        cure = "Accept its terms on its hub page, and set HF_TOKEN to a token of that account."
+        raise CheckpointError(f"{repo} is gated. {cure}") from error
     except errors.RepositoryNotFoundError as error:
-        raise CheckpointError(
-            f"{repo} is neither a folder nor a model that the hub shows you. Check the spelling; "
-            "for a private model, set HF_TOKEN."
-        ) from error
+        cure = "Check the spelling; for a private model, set HF_TOKEN."
+        raise CheckpointError(f"{repo} is neither a folder nor a model that the hub shows you. {cure}") from error
     except errors.RevisionNotFoundError as error:
-        raise CheckpointError(
-            f"{repo} has no revision {revision}. Name one of its branches, tags or commits."
-        ) from error
+        cure = "Name one of its branches, tags or commits."
+        raise CheckpointError(f"{repo} has no revision {revision}. {cure}") from error
     except errors.OfflineModeIsEnabled as error:
-        raise CheckpointError(
-            f"{repo} is not in the cache, and offline mode is on. Unset HF_HUB_OFFLINE, or pass a folder."
-        ) from error
+        cure = "Unset HF_HUB_OFFLINE, or pass a folder."
+        raise CheckpointError(f"{repo} is not in the cache, and offline mode is on. {cure}") from error
     except errors.HfHubHTTPError as error:
-        raise CheckpointError(
-            f"The hub answered {error.response.status_code} for {repo}. Check the id and HF_TOKEN, or try again later."
-        ) from error
+        cure = "Check the id and HF_TOKEN, or try again later."
+        raise CheckpointError(f"The hub answered {error.response.status_code} for {repo}. {cure}") from error
     except (httpx.HTTPError, httpx.InvalidURL, errors.LocalEntryNotFoundError) as error:
-        raise CheckpointError(
-            f"{repo} is not a folder, and the hub cannot be reached ({type(error).__name__}). "
-            "Check the network and HF_ENDPOINT, or pass a folder."
-        ) from error
+        cause = f"{repo} is not a folder, and the hub cannot be reached ({type(error).__name__})."
+        raise CheckpointError(f"{cause} Check the network and HF_ENDPOINT, or pass a folder.") from error
     except OSError as error:
-        raise CheckpointError(
-            f"{repo} cannot be saved in the hub's cache: {error}. Free some space, or set HF_HUB_CACHE elsewhere."
-        ) from error
+        cure = "Free some space, or set HF_HUB_CACHE elsewhere."
+        raise CheckpointError(f"{repo} cannot be saved in the hub's cache: {error}. {cure}") from error

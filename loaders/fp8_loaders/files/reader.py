@@ -1,14 +1,14 @@
 """Streams stored tensors into their final places: large reads, on several threads, with no copy kept on the host."""
 
 import os
-import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from threading import Lock
 
 import numpy as np
 import torch
@@ -60,25 +60,22 @@ def read_into(folder: Path, transfers: Sequence[Transfer], device: torch.device)
     pieces = [piece for transfer in in_file_order for piece in _pieces(transfer)]
     if not pieces:
         return
-    queue: SimpleQueue[_Piece] = SimpleQueue()
-    for piece in pieces:
-        queue.put(piece)
+    queue = deque(pieces)
     buffer_bytes = max(piece.stop - piece.start for piece in pieces)
     threads = min(THREADS, os.cpu_count() or 1, len(pieces))
-    converting = threading.Lock()
-    _synchronize(device)  # The targets' memory may have been freed by work that is still queued.
+    converting = Lock()
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)  # The targets' memory may have been freed by work that is still queued.
     with ExitStack() as stack:
         files = {name: stack.enter_context(_open(folder / name)) for name in {each.stored.file for each in transfers}}
         pool = stack.enter_context(ThreadPoolExecutor(threads))
-        workers = [pool.submit(_work, files, queue, buffer_bytes, device, converting) for _ in range(threads)]
+        workers = [pool.submit(_read_pieces, files, queue, buffer_bytes, device, converting) for _ in range(threads)]
         try:
             for worker in workers:
                 worker.result()
         finally:
-            # After a failure or Ctrl-C, the other threads stop at their next piece.
-            for _ in _drain(queue):
-                pass
-    _synchronize(device)
+            queue.clear()  # After a failure or Ctrl-C, the other threads stop at their next piece.
+    synchronize(device)
 
 
 def read_tensor(files: Folder, stored: StoredTensor) -> Tensor:
@@ -91,7 +88,8 @@ def read_tensor(files: Folder, stored: StoredTensor) -> Tensor:
 
 
 def _pieces(transfer: Transfer) -> Iterator[_Piece]:
-    stored, step = transfer.stored, PIECE_BYTES
+    stored = transfer.stored
+    step = PIECE_BYTES
     if transfer.row_scales is not None or transfer.columns:
         row_bytes = stored.nbytes // stored.shape[0]
         step = max(1, step // row_bytes) * row_bytes
@@ -102,27 +100,26 @@ def _pieces(transfer: Transfer) -> Iterator[_Piece]:
         yield _Piece(transfer, start, stop, None if target is None else target[start:stop])
 
 
-def _drain(queue: SimpleQueue[_Piece]) -> Iterator[_Piece]:
-    with suppress(Empty):
+def _drain(queue: deque[_Piece]) -> Iterator[_Piece]:
+    with suppress(IndexError):
         while True:
-            yield queue.get_nowait()
+            yield queue.popleft()
 
 
 @torch.inference_mode()  # Lets a thread write to targets that were made in that mode.
-def _work(
-    files: Mapping[str, FileIO],
-    queue: SimpleQueue[_Piece],
-    buffer_bytes: int,
-    device: torch.device,
-    converting: threading.Lock,
+def _read_pieces(
+    files: Mapping[str, FileIO], queue: deque[_Piece], buffer_bytes: int, device: torch.device, converting: Lock
 ) -> None:
     on_gpu = device.type == "cuda"
     with torch.cuda.device(device) if on_gpu else nullcontext():
         buffer = torch.empty(buffer_bytes, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
-        memory, shared_stream = buffer.numpy().data, torch.cuda.current_stream() if on_gpu else None
+        memory = buffer.numpy().data
+        shared_stream = torch.cuda.current_stream() if on_gpu else None
         with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else nullcontext():
             for piece in _drain(queue):
-                transfer, file, size = piece.transfer, files[piece.transfer.stored.file], piece.stop - piece.start
+                transfer = piece.transfer
+                file = files[transfer.stored.file]
+                size = piece.stop - piece.start
                 # A row's computed scale depends on all of it, so a row that is quantized here is read whole.
                 if transfer.columns and transfer.row_scales is None:
                     size = _read_columns(file, piece, transfer.columns, memory)
@@ -139,7 +136,8 @@ def _work(
 
 
 def _convert(piece: _Piece, values: Tensor) -> None:
-    transfer, columns = piece.transfer, piece.transfer.columns
+    transfer = piece.transfer
+    columns = transfer.columns
     if transfer.row_scales is not None:
         codes, scales = fp8_quantize(values.view(-1, transfer.stored.shape[1]), granularity="row")
         transfer.row_scales[piece.rows].copy_(scales)
@@ -165,12 +163,14 @@ def _read(file: FileIO, offset: int, into: memoryview) -> None:
             raise _unreadable(file.name, error.strerror) from None
         if count == 0:
             raise CheckpointError(f"{file.name} became shorter while it was read. Copy or download it again.")
-        into, offset = into[count:], offset + count
+        into = into[count:]
+        offset = offset + count
 
 
 def _read_columns(file: FileIO, piece: _Piece, columns: range, into: memoryview) -> int:
     """Returns the bytes read. Mapped after all, since a read for each row would take millions of system calls."""
-    size, rows = piece.transfer.stored_dtype.itemsize, piece.rows.stop - piece.rows.start
+    size = piece.transfer.stored_dtype.itemsize
+    rows = piece.rows.stop - piece.rows.start
     try:
         mapped = np.memmap(file, np.uint8, "r", piece.transfer.stored.offset + piece.start, piece.stop - piece.start)
     except (OSError, ValueError) as error:
@@ -182,8 +182,3 @@ def _read_columns(file: FileIO, piece: _Piece, columns: range, into: memoryview)
 
 def _unreadable(path: object, reason: object) -> CheckpointError:
     return CheckpointError(f"{path} cannot be read: {reason}. Copy or download it again.")
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from fp8 import fp8_quantize
 from fp8.training import emulation, kernels
-from fp8.training.update import Codes, Tensors, plan_step
+from fp8.training.update import UpdateTensors, WeightScales, plan_step
 from numerics import E4M3, E5M2, FNUZ, GPUS, INPUT_DTYPES, KERNEL_DTYPE, ON_GPU, randn, same_bytes
 
 ROOT = Path(__file__).parents[3]
@@ -89,11 +89,13 @@ def test_the_update_matches_the_emulation(device, sqnr, dtype, granularity, has_
         weight, codes = start.to(dtype, copy=True), None
         if granularity:
             weight, scale = (x.to(place) for x in fp8_quantize(values, granularity=granularity, dtype=dtype))
-            codes = Codes(scale, scale * torch.finfo(dtype).max, torch.empty_like(scale), torch.zeros_like(scale))
+            codes = WeightScales(
+                scale, scale * torch.finfo(dtype).max, torch.empty_like(scale), torch.zeros_like(scale)
+            )
         grad, first, second = (randn(5, 1104, seed=seed).to(place) for seed in (2, 3, 4))
         master, clip = start.clone() if has_master else None, torch.tensor(0.5, device=place)
         second = second.abs() + first**2
-        ops.update(Tensors(weight, grad.to(KERNEL_DTYPE), first, second, master, clip, codes), step)
+        ops.update(UpdateTensors(weight, grad.to(KERNEL_DTYPE), first, second, master, clip, codes), step)
         return weight.cpu().float(), [first, second, *([master] if has_master else []), *(codes or ())]
 
     (found, found_rest), (wanted, wanted_rest) = run(kernels, device), run(emulation, "cpu")
