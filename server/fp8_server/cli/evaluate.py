@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,6 +16,7 @@ from fp8_server.engine.options import EngineOptions
 OVER_THE_LIMIT = 3
 
 
+@flags.takes(flags.engine_flags(*flags.MODEL))
 def evaluate(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     reference: Annotated[str, typer.Option(metavar="ID", help="The 16-bit model that it was made from.")],
@@ -26,13 +27,7 @@ def evaluate(
     window: Annotated[int, typer.Option(min=2, metavar="N", help="The most tokens that are read as one text.")] = 512,
     max_tokens: Annotated[int, typer.Option(min=2, metavar="N", help="The most tokens of the file to use.")] = 8192,
     reference_revision: Annotated[str | None, typer.Option(metavar="REF", help="The reference's revision.")] = None,
-    revision: flags.Revision = None,
-    quantize: flags.Quantize = None,
-    dtype: flags.Dtype = "auto",
-    kv_cache_dtype: flags.KvCacheDtype = "auto",
-    device: flags.Device = "auto",
-    backend: flags.Backend = "auto",
-    weight_only: flags.WeightOnly = False,
+    **model_options: Any,
 ) -> None:
     """Measure what FP8 costs a model on your text, as it would be served, and show where the loss comes from."""
     level = logs.level_from_environment()
@@ -50,16 +45,7 @@ def evaluate(
     from fp8_server.quality.report import render
     from fp8_server.quality.windows import TextSample
 
-    served = EngineOptions(
-        model,
-        revision=revision,
-        quantize=quantize,
-        device=device,
-        dtype=dtype,
-        backend=backend,
-        weight_only=weight_only,
-        kv_cache_dtype=kv_cache_dtype,
-    )
+    served = EngineOptions(model, **model_options)
     options = EvaluateOptions(served, reference, TextSample(text, window, max_tokens), reference_revision)
     with progress_bars() as track:
         report = evaluate_checkpoint(options, track)

@@ -1,20 +1,66 @@
-"""The flags that choose and load a model, which `serve` and `generate` share. TGI's keep their variables' names."""
+"""Command-line flags, made from the fields that declare them."""
 
+import dataclasses
+import inspect
 import os
+from collections.abc import Callable, Iterable
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 
 from fp8_server.api.http.settings import installed_version
+from fp8_server.engine.options import EngineOptions, Flag
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# What every command that loads a model takes.
+MODEL = ("revision", "quantize", "dtype", "kv_cache_dtype", "device", "backend", "weight_only")
 
 
-def option(panel: str, envvar: str, meaning: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, envvar=envvar, help=meaning, rich_help_panel=panel, **more)
+def takes(parameters: Iterable[Parameter]) -> Callable[[Command], Command]:
+    """Give a command these flags too. It receives them as keywords, which its `**` may gather."""
+
+    def decorate(command: Any) -> Any:
+        added = {each.name: each for each in parameters}
+        listed = inspect.signature(command).parameters.values()
+        own = [each for each in listed if each.kind is not Parameter.VAR_KEYWORD and each.name not in added]
+        keywords = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in (*added.values(), *own)]
+        command.__signature__ = inspect.Signature(keywords)
+        command.__annotations__ = {each.name: each.annotation for each in keywords}
+        return command
+
+    return decorate
 
 
-def count(panel: str, envvar: str, meaning: str, least: int = 1, **more: Any) -> Any:
-    return option(panel, envvar, meaning, min=least, metavar="N", **more)
+def engine_flags(*names: str, bare: bool = False) -> list[Parameter]:
+    return [each for each in declared_by(EngineOptions, bare) if each.name in names]
+
+
+def declared_by(owner: type, bare: bool = False) -> list[Parameter]:
+    """A flag for each field that has a `Flag`. A bare one reads no variable, and leaves its value unchecked."""
+    return [_parameter(field, bare) for field in dataclasses.fields(owner) if get_origin(field.type) is Annotated]
+
+
+def _parameter(field: dataclasses.Field[Any], bare: bool) -> Parameter:
+    flag: Flag
+    kind, flag = get_args(field.type)
+    name = flag.name or field.name.replace("_", "-")
+    meaning = f"{flag.meaning} One of {', '.join(flag.choices)}." if flag.choices else flag.meaning
+    default = Parameter.empty if field.default is dataclasses.MISSING else field.default
+    details: dict[str, Any] = {"metavar": flag.metavar, "min": flag.least}
+    if kind is bool:
+        details = {"callback": lambda given: given != field.default}
+        default = False
+    if not bare:
+        details["envvar"] = flag.prefix + name.upper().replace("-", "_")
+        if flag.choices:
+            kind = Literal[flag.choices]
+        if field.name == "quantize":
+            details["callback"] = _parse_quantize
+    option = typer.Option(f"--{name}", help=meaning, rich_help_panel=flag.panel, **details)
+    return Parameter(field.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
 
 
 def _parse_quantize(value: str | None) -> str | None:
@@ -33,35 +79,6 @@ def _print_version(wanted: bool) -> None:
 
 Version = Annotated[
     bool, typer.Option("--version", "-V", help="Show the version and exit.", callback=_print_version, is_eager=True)
-]
-ModelId = Annotated[str, option("Model", "MODEL_ID", "A hub id or a folder.", metavar="ID")]
-Revision = Annotated[str | None, option("Model", "REVISION", "A branch, tag or commit on the hub.", metavar="REF")]
-HubCache = Annotated[str | None, option("Model", "HUGGINGFACE_HUB_CACHE", "Where downloads go.", metavar="DIR")]
-Quantize = Annotated[
-    str | None,
-    option("Model", "QUANTIZE", "Quantize a 16-bit checkpoint while loading.", metavar="fp8", callback=_parse_quantize),
-]
-Dtype = Annotated[
-    Literal["auto", "bfloat16", "float16", "float32"],
-    option("Model", "DTYPE", "Of all that is not FP8: bfloat16, float16 or float32.", metavar="TYPE"),
-]
-KvCacheDtype = Annotated[
-    Literal["auto", "fp8_e4m3fn", "model"],
-    option("Model", "KV_CACHE_DTYPE", "fp8_e4m3fn or model. Auto is FP8 if there are KV scales.", metavar="TYPE"),
-]
-Device = Annotated[str, option("Model", "FP8_SERVER_DEVICE", "cpu, cuda or cuda:N.", metavar="NAME")]
-Backend = Annotated[
-    Literal["auto", "fbgemm", "scaled-mm", "triton", "reference"],
-    option("Model", "FP8_SERVER_BACKEND", "Force fbgemm, scaled-mm, triton or reference.", metavar="NAME"),
-]
-WeightOnly = Annotated[
-    bool, option("Model", "FP8_SERVER_WEIGHT_ONLY", "Leave activations unquantized.", "--weight-only")
-]
-MaxTotalTokens = Annotated[
-    int | None, count("Limits", "MAX_TOTAL_TOKENS", "Prompt plus output. By default, all that fits.", least=2)
-]
-MemoryFraction = Annotated[
-    float, option("Limits", "CUDA_MEMORY_FRACTION", "The share of the GPU's memory to use.", metavar="SHARE")
 ]
 
 

@@ -2,15 +2,16 @@
 
 import json
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fp8_server.cli import flags, logs
 
 
+@flags.takes(flags.engine_flags("model_id", *flags.MODEL, "max_total_tokens", "cuda_memory_fraction"))
 def generate(
-    model_id: flags.ModelId,
+    model_id: str,
     prompts: Annotated[list[str], typer.Argument(help="Texts to continue. `-` reads one from standard input.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens per prompt.")] = 100,
     temperature: Annotated[float, typer.Option(min=0, metavar="T", help="0 is greedy.")] = 0.0,
@@ -19,19 +20,11 @@ def generate(
     repetition_penalty: Annotated[float, typer.Option(metavar="R", help="1 is off.")] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**64 - 1, metavar="N", help="Repeats a sample.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print token ids and finish reasons too, as JSON.")] = False,
-    revision: flags.Revision = None,
-    quantize: flags.Quantize = None,
-    dtype: flags.Dtype = "auto",
-    kv_cache_dtype: flags.KvCacheDtype = "auto",
-    device: flags.Device = "auto",
-    backend: flags.Backend = "auto",
-    weight_only: flags.WeightOnly = False,
-    max_total_tokens: flags.MaxTotalTokens = None,
-    cuda_memory_fraction: flags.MemoryFraction = 1.0,
+    **options: Any,
 ) -> None:
     """Continue texts and print the continuations, without a server."""
     logs.set_up_logging(logs.level_from_environment())
-    flags.check_memory_fraction(cuda_memory_fraction)
+    flags.check_memory_fraction(options["cuda_memory_fraction"])
     prompts = [sys.stdin.read() if prompt == "-" else prompt for prompt in prompts]
     for prompt in prompts:
         if any("\ud800" <= character <= "\udfff" for character in prompt):
@@ -39,19 +32,7 @@ def generate(
 
     from fp8_server.llm import LLM  # Brings torch, which `--help` should not wait for.
 
-    with LLM(
-        model_id,
-        revision=revision,
-        device=device,
-        dtype=dtype,
-        quantize=quantize,
-        backend=backend,
-        weight_only=weight_only,
-        kv_cache_dtype=kv_cache_dtype,
-        max_total_tokens=max_total_tokens,
-        max_batch_size=min(len(prompts), 256),
-        cuda_memory_fraction=cuda_memory_fraction,
-    ) as llm:
+    with LLM(model_id, max_batch_size=min(len(prompts), 256), **options) as llm:
         results = llm.generate(
             prompts,
             max_new_tokens,

@@ -6,34 +6,21 @@ from typing import Annotated, Any
 import typer
 
 from fp8_loaders.errors import CheckpointError, printable
+from fp8_server.cli import flags
 from fp8_server.engine.options import EngineOptions
 
 
+@flags.takes(flags.engine_flags(*flags.MODEL, bare=True))  # A bad value is one of the problems that it lists.
 def inspect(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")] = None,
-    quantize: Annotated[str | None, typer.Option(help="fp8 quantizes a 16-bit checkpoint while loading.")] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, bfloat16, float16, or float32 on a CPU.")] = "auto",
-    backend: Annotated[str, typer.Option(help="auto, fbgemm, scaled-mm, triton or reference.")] = "auto",
-    weight_only: Annotated[bool, typer.Option("--weight-only", help="Leave activations unquantized.")] = False,
-    kv_cache_dtype: Annotated[str, typer.Option(help="auto, fp8_e4m3fn or model.")] = "auto",
     num_shard: Annotated[int, typer.Option(min=1, help="Show the first of this many ranks.")] = 1,
+    **model_options: Any,
 ) -> None:
     """Show how a checkpoint would be served, without reading its weights. Exits with 1 if it has problems."""
     from fp8_server.model.summary import SUMMARY_VERSION, render
 
-    options = EngineOptions(
-        model,
-        revision=revision,
-        quantize=quantize,
-        device=device,
-        dtype=dtype,
-        backend=backend,
-        weight_only=weight_only,
-        kv_cache_dtype=kv_cache_dtype,
-    )
+    options = EngineOptions(model, **model_options)
     try:
         report: dict[str, Any] = _summary(options, num_shard) | {"problems": []}
     except ValueError as error:

@@ -11,7 +11,8 @@ from fp8_server.cli.evaluate import evaluate
 from fp8_server.cli.generate import generate
 from fp8_server.cli.inspect import inspect
 from fp8_server.cli.quantize import quantize
-from fp8_server.cli.serve import LAUNCHER, TAKES_TGI_FLAGS, serve
+from fp8_server.cli.serve import LAUNCHER, serve
+from fp8_server.cli.tgi_flags import ServeCommand
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 def main() -> None:
     app = _new_app(help="Serve FP8 checkpoints as they were meant.", no_args_is_help=True)
     app.callback()(_common_flags)
-    app.command(context_settings=TAKES_TGI_FLAGS)(serve)
+    app.command(cls=ServeCommand)(serve)
     app.command()(generate)
     app.command()(inspect)
     app.command()(quantize)
@@ -31,7 +32,7 @@ def main() -> None:
 def launcher() -> None:
     """`serve` under TGI's name, where it listens on every interface by default."""
     app = _new_app()
-    app.command(context_settings=TAKES_TGI_FLAGS)(serve)
+    app.command(cls=ServeCommand)(serve)
     _run(app, LAUNCHER)
 
 

@@ -5,15 +5,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from fp8_loaders.errors import printable
-from fp8_server.cli import logs
+from fp8_server.cli import flags, logs
 from fp8_server.cli.progress import progress_bars
 
 
+@flags.takes(flags.engine_flags("revision", "device", bare=True))
 def quantize(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     out: Annotated[Path, typer.Argument(help="The folder to make.")],
@@ -33,8 +34,7 @@ def quantize(
     max_tokens: Annotated[int, typer.Option(min=2, metavar="N", help="The most tokens to calibrate on.")] = 32768,
     shard_size: Annotated[int, typer.Option(min=1, metavar="MB", help="A weight file is held in memory whole.")] = 1000,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint in the folder.")] = False,
-    revision: Annotated[str | None, typer.Option(metavar="REF", help="A branch, tag or commit on the hub.")] = None,
-    device: Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    **model_options: Any,
 ) -> None:
     """Write an FP8 checkpoint in the compressed-tensors format, from a 16-bit model or from another FP8 format."""
     logs.set_up_logging(logs.level_from_environment())
@@ -50,10 +50,9 @@ def quantize(
         kv_scales=kv_scales,
         calibration=TextSample(calibration, window, max_tokens) if calibration else None,
         ignore=tuple(ignore or ()),
-        revision=revision,
-        device=device,
         shard_bytes=shard_size * 10**6,
         overwrite=overwrite,
+        **model_options,
     )
     with _unwinding_when_terminated(), progress_bars() as track:
         written = quantize_checkpoint(options, track)

@@ -1,5 +1,6 @@
 """`fp8-server serve`, which is also `text-generation-launcher`."""
 
+import inspect
 import ipaddress
 import logging
 import os
@@ -9,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,14 +18,12 @@ import typer
 
 from fp8_server.api.http.settings import Settings
 from fp8_server.cli import flags, logs, tgi_flags
-from fp8_server.cli.flags import count, option
 from fp8_server.engine.options import EngineOptions, Rendezvous
 from fp8_server.engine.workers import launch
 
 logger = logging.getLogger(__name__)
 
 LAUNCHER = "text-generation-launcher"
-TAKES_TGI_FLAGS = {"ignore_unknown_options": True, "allow_extra_args": True}
 
 _MAX_DEFAULT_BATCH_SIZE = 512
 _SEND_BUFFER_BYTES = 256 * 1024  # The kernel's own limit would hide a stalled reader for megabytes of tokens.
@@ -43,134 +42,69 @@ class SetUp:
     notes: list[str]  # For the log.
 
 
+def _option(panel: str, variable: str | None, meaning: str, *names: str, **details: Any) -> Any:
+    return typer.Option(*names, envvar=variable, help=meaning, rich_help_panel=panel, **details)
+
+
+# Unless it is given, the batch's size follows --max-concurrent-requests.
+_ENGINE_FLAGS = [
+    each.replace(default=None) if each.name == "max_batch_size" else each for each in flags.declared_by(EngineOptions)
+]
+_HTTP_FLAGS = flags.declared_by(Settings)
+
+
+@flags.takes([*_ENGINE_FLAGS, *_HTTP_FLAGS, *tgi_flags.parameters()])
 def _read_flags(
-    context: typer.Context,
-    model_id: flags.ModelId,
-    revision: flags.Revision = None,
-    quantize: flags.Quantize = None,
-    dtype: flags.Dtype = "auto",
-    kv_cache_dtype: flags.KvCacheDtype = "auto",
-    huggingface_hub_cache: flags.HubCache = None,
-    device: flags.Device = "auto",
-    backend: flags.Backend = "auto",
-    weight_only: flags.WeightOnly = False,
-    num_shard: Annotated[int | None, count("Model", "NUM_SHARD", "Split the model among this many GPUs.")] = None,
-    sharded: Annotated[str | None, option("Model", "SHARDED", "true uses every GPU.", hidden=True)] = None,
-    max_total_tokens: flags.MaxTotalTokens = None,
-    max_input_tokens: Annotated[
-        int | None, count("Limits", "MAX_INPUT_TOKENS", "The longest prompt. By default, the total less one.")
+    num_shard: Annotated[
+        int | None, _option("Model", "NUM_SHARD", "Split the model among this many GPUs.", min=1, metavar="N")
     ] = None,
-    max_input_length: Annotated[int | None, count("Limits", "MAX_INPUT_LENGTH", "The old name.", hidden=True)] = None,
-    max_batch_prefill_tokens: Annotated[
-        int | None, count("Limits", "MAX_BATCH_PREFILL_TOKENS", "Prompt tokens per step. Longer prompts are chunked.")
-    ] = None,
-    max_batch_total_tokens: Annotated[
-        int | None, count("Limits", "MAX_BATCH_TOTAL_TOKENS", "The KV cache's size. By default, from free memory.")
-    ] = None,
-    max_batch_size: Annotated[
-        int | None, count("Limits", "MAX_BATCH_SIZE", "Sequences per step. By default, all admitted, up to 512.")
-    ] = None,
-    cuda_memory_fraction: flags.MemoryFraction = 1.0,
-    no_prefix_caching: Annotated[
-        bool, option("Limits", "FP8_SERVER_NO_PREFIX_CACHING", "Compute every prompt anew.", "--no-prefix-caching")
-    ] = False,
-    max_concurrent_requests: Annotated[
-        int, count("Requests", "MAX_CONCURRENT_REQUESTS", "Running and queued sequences. More get a 429.")
-    ] = 128,
-    max_best_of: Annotated[int, count("Requests", "MAX_BEST_OF", "The largest best_of.")] = 2,
-    max_stop_sequences: Annotated[int, count("Requests", "MAX_STOP_SEQUENCES", "Stop strings per request.", 0)] = 4,
-    max_top_n_tokens: Annotated[int, count("Requests", "MAX_TOP_N_TOKENS", "Alternatives listed per token.", 0)] = 5,
-    max_client_batch_size: Annotated[int, count("Requests", "MAX_CLIENT_BATCH_SIZE", "Prompts per request.")] = 4,
-    payload_limit: Annotated[int, count("Requests", "PAYLOAD_LIMIT", "Bytes per request body.")] = 2_000_000,
-    validation_workers: Annotated[
-        int, count("Requests", "VALIDATION_WORKERS", "Threads for tokenizing, templates and schemas.")
-    ] = 2,
-    enable_prefill_logprobs: Annotated[
-        bool,
-        option("Requests", "ENABLE_PREFILL_LOGPROBS", "Let /generate score prompts.", "--enable-prefill-logprobs"),
-    ] = False,
-    disable_grammar_support: Annotated[
-        bool, option("Requests", "DISABLE_GRAMMAR_SUPPORT", "Refuse grammars and tools.", "--disable-grammar-support")
-    ] = False,
+    sharded: Annotated[str | None, typer.Option(envvar="SHARDED", hidden=True)] = None,
+    max_input_length: Annotated[int | None, typer.Option(envvar="MAX_INPUT_LENGTH", min=1, hidden=True)] = None,
     hostname: Annotated[
-        str | None,
-        typer.Option(
-            help="The address to listen on: 127.0.0.1 for serve, 0.0.0.0 for the launcher.",
-            metavar="IP",
-            rich_help_panel="Serving",
-        ),
+        str | None, _option("Serving", None, "By default 127.0.0.1, or 0.0.0.0 for the launcher.", metavar="IP")
     ] = None,
     port: Annotated[
-        int, option("Serving", "PORT", "0 takes a free one.", "--port", "-p", min=0, max=65535, metavar="N")
+        int, _option("Serving", "PORT", "0 takes a free one.", "--port", "-p", min=0, max=65535, metavar="N")
     ] = 3000,
-    api_key: Annotated[str | None, option("Serving", "API_KEY", "Require this bearer token.", metavar="KEY")] = None,
     cors_allow_origin: Annotated[
-        list[str] | None, option("Serving", "CORS_ALLOW_ORIGIN", "May be repeated. By default, any.", metavar="URL")
+        list[str] | None, _option("Serving", "CORS_ALLOW_ORIGIN", "May be repeated. By default, any.", metavar="URL")
     ] = None,
-    json_output: Annotated[bool, option("Serving", "JSON_OUTPUT", "Log JSON lines.", "--json-output")] = False,
-    graceful_termination_timeout: Annotated[
-        int, count("Serving", "GRACEFUL_TERMINATION_TIMEOUT", "Seconds for requests to finish after SIGTERM.", 0)
-    ] = 90,
+    json_output: Annotated[bool, _option("Serving", "JSON_OUTPUT", "Log JSON lines.", "--json-output")] = False,
     version: flags.Version = False,
+    **values: Any,
 ) -> SetUp:
-    notes = tgi_flags.review(context.args, (flag for param in context.command.params for flag in param.opts))
-    if max_input_tokens and max_input_length:
+    notes = tgi_flags.review(values)
+    if values["max_input_tokens"] and max_input_length:
         raise ValueError("--max-input-tokens and --max-input-length are one limit. Set only --max-input-tokens.")
-    max_input_tokens = max_input_tokens or max_input_length
-    _check_token_limits(max_input_tokens, max_total_tokens, max_batch_total_tokens)
-    flags.check_memory_fraction(cuda_memory_fraction)
+    values["max_input_tokens"] = values["max_input_tokens"] or max_input_length
+    _check_token_limits(values["max_input_tokens"], values["max_total_tokens"], values["max_batch_total_tokens"])
+    flags.check_memory_fraction(values["cuda_memory_fraction"])
     # typer takes an empty variable for an absent one, and a secret that failed to load must not open the server.
-    if not api_key and "" in (api_key, os.environ.get("API_KEY")):
+    if not values["api_key"] and "" in (values["api_key"], os.environ.get("API_KEY")):
         raise ValueError("--api-key is empty. Give a key, or leave out the flag and API_KEY to serve without one.")
+    values["hub_cache"] = flags.find_hub_cache(values["model_id"], values["hub_cache"])
+    if values["max_batch_size"] is None:
+        values["max_batch_size"] = min(values["max_concurrent_requests"], _MAX_DEFAULT_BATCH_SIZE)
 
     rendezvous = launch.torchrun_rendezvous()
     local_ranks = _count_local_ranks(num_shard, sharded, rendezvous)
-    options = EngineOptions(
-        model_id,
-        revision=revision,
-        hub_cache=flags.find_hub_cache(model_id, huggingface_hub_cache),
-        device=device,
-        dtype=dtype,
-        quantize=quantize,
-        backend=backend,
-        weight_only=weight_only,
-        kv_cache_dtype=kv_cache_dtype,
-        max_total_tokens=max_total_tokens,
-        max_batch_prefill_tokens=max_batch_prefill_tokens or EngineOptions(model_id).max_batch_prefill_tokens,
-        max_batch_total_tokens=max_batch_total_tokens,
-        max_batch_size=max_batch_size or min(max_concurrent_requests, _MAX_DEFAULT_BATCH_SIZE),
-        cuda_memory_fraction=cuda_memory_fraction,
-        prefix_caching=not no_prefix_caching,
-        rendezvous=rendezvous,
-    )
-    origins = [origin.strip() for entry in cors_allow_origin or ["*"] for origin in entry.split(",")]
+    options = EngineOptions(rendezvous=rendezvous, **{each.name: values[each.name] for each in _ENGINE_FLAGS})
     settings = Settings(
-        model_id,
-        max_input_tokens=max_input_tokens,
-        max_concurrent_requests=max_concurrent_requests,
-        max_best_of=max_best_of,
-        max_stop_sequences=max_stop_sequences,
-        max_top_n_tokens=max_top_n_tokens,
-        max_client_batch_size=max_client_batch_size,
-        payload_limit=payload_limit,
-        validation_workers=validation_workers,
-        prefill_logprobs=enable_prefill_logprobs,
-        grammars=not disable_grammar_support,
-        api_key=api_key,
-        cors_origins=tuple(origins),
+        options.model_id,
+        cors_origins=tuple(origin.strip() for entry in cors_allow_origin or ["*"] for origin in entry.split(",")),
         compute_type=os.environ.get("COMPUTE_TYPE"),
         docker_label=os.environ.get("DOCKER_LABEL"),
-        termination_seconds=graceful_termination_timeout,
+        **{each.name: values[each.name] for each in _HTTP_FLAGS},
     )
     return SetUp(options, settings, local_ranks, hostname, port, _logging_set_up(json_output), notes)
 
 
-@wraps(_read_flags, assigned=["__annotations__"])  # typer finds the flags in the wrapped signature.
+@flags.takes(inspect.signature(_read_flags).parameters.values())
 def serve(context: typer.Context, **values: Any) -> None:
     """Serve a model over HTTP, with TGI's API and OpenAI's. TGI's other flags are accepted too."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading there is nothing to drain.
     _logging_set_up(values["json_output"])()  # First, so that a bad flag is reported in the format asked for.
-    set_up = _read_flags(context, **values)
+    set_up = _read_flags(**values)
     for note in set_up.notes:
         logger.info(note)
     options = set_up.options
@@ -192,9 +126,7 @@ def serve(context: typer.Context, **values: Any) -> None:
 
 def set_up_from(values: Mapping[str, Any]) -> SetUp:
     """Read flags that come from a config file, as `{"model-id": ...}`, the way the command line's are read."""
-    app = typer.Typer(add_completion=False)
-    app.command(context_settings=TAKES_TGI_FLAGS)(_read_flags)
-    command = typer.main.get_command(app)
+    command = flag_reader()
     switches = {flag for param in command.params if getattr(param, "is_flag", False) for flag in param.opts}
     arguments = []
     for name, value in values.items():
@@ -210,6 +142,13 @@ def set_up_from(values: Mapping[str, Any]) -> SetUp:
         return command.main(arguments, "fp8-server serve", standalone_mode=False)
     except typer.BadParameter as error:
         raise ValueError(error.format_message()) from None
+
+
+def flag_reader() -> Any:
+    """A command with the flags of `serve`, which returns their `SetUp` and starts nothing."""
+    app = typer.Typer(add_completion=False)
+    app.command(cls=tgi_flags.ServeCommand)(_read_flags)
+    return typer.main.get_command(app)
 
 
 def _logging_set_up(as_json: bool) -> Callable[[], None]:

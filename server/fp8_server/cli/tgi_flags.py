@@ -1,10 +1,13 @@
 """TGI's flags that do nothing here or cannot be honoured. They stay out of `--help`, but manifests still set them."""
 
-import argparse
 import difflib
-import os
-from collections.abc import Iterable, Mapping
-from typing import NoReturn
+import re
+from collections.abc import Iterator, Mapping
+from inspect import Parameter
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperCommand
 
 _NO_WATERMARK = "text is not watermarked"
 _NO_TRACES = "traces are not exported"
@@ -51,30 +54,38 @@ _SWITCHES = {
     "env",
     "ngrok",
 }
+# ENV is too common a variable to mean this flag, and torchrun sets the other two for itself.
+_WITHOUT_VARIABLE = ("env", "master-addr", "master-port")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message.capitalize()}.")
+class ServeCommand(TyperCommand):
+    """Takes TGI's switches with or without a value, and never repeats an unknown argument, which may be a secret."""
+
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        context.ignore_unknown_options = context.allow_extra_args = True
+        arguments = ["--env" if argument == "-e" else argument for argument in arguments]
+        for index, (argument, following) in enumerate(zip(arguments, [*arguments[1:], "--"], strict=False)):
+            if argument.startswith("--") and argument[2:] in IGNORED | REFUSED and re.match(r"-\D", following):
+                if argument[2:] not in _SWITCHES:
+                    raise ValueError(f"{argument} needs a value.")
+                arguments[index] += "=true"
+        if unknown := super().parse_args(context, arguments):
+            _refuse_unknown(unknown[0], [flag for parameter in self.params for flag in parameter.opts])
+        return []
 
 
-def review(arguments: list[str], known_flags: Iterable[str], environment: Mapping[str, str] = os.environ) -> list[str]:
-    """Check the arguments that `serve` did not recognize, and these flags' variables. Returns notes for the log."""
-    parser = _Parser(add_help=False, allow_abbrev=False)
+def parameters() -> Iterator[Parameter]:
     for name in IGNORED | REFUSED:
-        flags = [f"--{name}", "-e"] if name == "env" else [f"--{name}"]
-        # ENV is too common a variable to mean this flag, and torchrun sets the other two for itself.
-        default = (
-            None if name in ("env", "master-addr", "master-port") else environment.get(name.upper().replace("-", "_"))
-        )
-        nargs = "?" if name in _SWITCHES else None
-        parser.add_argument(*flags, dest=name, default=default, nargs=nargs, const="true" if nargs else None)
-    given, unknown = parser.parse_known_args(arguments)
-    if unknown:
-        _refuse_unknown(unknown[0], [*known_flags, *(f"--{name}" for name in IGNORED)])
+        keyword = name.replace("-", "_")
+        option = typer.Option(f"--{name}", envvar=None if name in _WITHOUT_VARIABLE else keyword.upper(), hidden=True)
+        yield Parameter(keyword, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option])
 
+
+def review(values: Mapping[str, Any]) -> list[str]:
+    """Refuse what cannot be honoured, and return notes for the log on what has no effect."""
     notes = []
-    for name, value in vars(given).items():
+    for name in IGNORED | REFUSED:
+        value = values[name.replace("-", "_")]
         if not value or (name in _SWITCHES and value.lower() in ("false", "0")):
             continue
         if name in REFUSED:
@@ -86,6 +97,6 @@ def review(arguments: list[str], known_flags: Iterable[str], environment: Mappin
 def _refuse_unknown(argument: str, flags: list[str]) -> NoReturn:
     if not argument.startswith("-"):
         raise ValueError("Only flags are taken, but one argument is not. Name the model with --model-id.")
-    flag = argument.partition("=")[0]  # Its value could be a secret.
+    flag = argument.partition("=")[0]
     close = difflib.get_close_matches(flag, flags, n=1)
     raise ValueError(f"No such flag: {flag}. " + (f"Did you mean {close[0]}?" if close else "See --help."))

@@ -1,7 +1,25 @@
 """How an engine is set up. Importing this needs no torch."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+
+class Flag(NamedTuple):
+    """Annotates a field, which gives the flag its type and default. A switch inverts its field's default."""
+
+    panel: str  # Of `--help`.
+    meaning: str
+    metavar: str = "N"
+    name: str | None = None  # By default, the field's.
+    prefix: str = ""  # Of its variable, which is its name in upper case. TGI's flags have none.
+    least: int | None = None
+    choices: tuple[str, ...] = ()
+
+
+OURS = "FP8_SERVER_"
+_DTYPES = ("auto", "bfloat16", "float16", "float32")
+_KV_DTYPES = ("auto", "fp8_e4m3fn", "model")
+_BACKENDS = ("auto", "fbgemm", "scaled-mm", "triton", "reference")
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,21 +35,21 @@ class Rendezvous:
 
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
-    model_id: str
-    revision: str | None = None
-    hub_cache: str | None = None
-    device: str = "auto"
-    dtype: str = "auto"
-    quantize: str | None = None
-    backend: str = "auto"
-    weight_only: bool = False
-    kv_cache_dtype: str = "auto"
-    max_total_tokens: int | None = None  # Prompt plus output; None is the smaller of the model's context and the cache.
-    max_batch_prefill_tokens: int = 8192  # Prompt tokens per step; longer prompts are chunked.
-    max_batch_total_tokens: int | None = None  # The KV cache's size; None sizes it from free memory.
-    max_batch_size: int = 256
-    cuda_memory_fraction: float = 1.0
-    prefix_caching: bool = True
+    model_id: Annotated[str, Flag("Model", "A hub id or a folder.", "ID")]
+    revision: Annotated[str | None, Flag("Model", "A branch, tag or commit on the hub.", "REF")] = None
+    hub_cache: Annotated[str | None, Flag("Model", "Where downloads go.", "DIR", "huggingface-hub-cache")] = None
+    device: Annotated[str, Flag("Model", "cpu, cuda or cuda:N.", "NAME", prefix=OURS)] = "auto"
+    dtype: Annotated[str, Flag("Model", "The type of all that is not FP8.", "TYPE", choices=_DTYPES)] = "auto"
+    quantize: Annotated[str | None, Flag("Model", "Quantize a 16-bit checkpoint while loading.", "fp8")] = None
+    backend: Annotated[str, Flag("Model", "Force a kind of kernel.", "NAME", prefix=OURS, choices=_BACKENDS)] = "auto"
+    weight_only: Annotated[bool, Flag("Model", "Leave activations unquantized.", prefix=OURS)] = False
+    kv_cache_dtype: Annotated[str, Flag("Model", "Auto is FP8 given KV scales.", "TYPE", choices=_KV_DTYPES)] = "auto"
+    max_total_tokens: Annotated[int | None, Flag("Limits", "Prompt plus output. Else all that fits.", least=2)] = None
+    max_batch_prefill_tokens: Annotated[int, Flag("Limits", "Prompt tokens per step, as a chunk.", least=1)] = 8192
+    max_batch_total_tokens: Annotated[int | None, Flag("Limits", "KV cache size. Else all that fits.", least=1)] = None
+    max_batch_size: Annotated[int, Flag("Limits", "Sequences per step.", least=1)] = 256
+    cuda_memory_fraction: Annotated[float, Flag("Limits", "The share of the GPU's memory to use.", "SHARE")] = 1.0
+    prefix_caching: Annotated[bool, Flag("Limits", "Reuse no prompt.", name="no-prefix-caching", prefix=OURS)] = True
     rendezvous: Rendezvous | None = None
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import scripted
 from fp8_server.cli import flags, logs, tgi_flags
-from fp8_server.cli.serve import ensure_writable_kernel_cache, listening_address
+from fp8_server.cli.serve import ensure_writable_kernel_cache, flag_reader, listening_address
 from servers import wait_until
 
 
@@ -141,6 +141,11 @@ def test_help_leaves_out_the_flags_that_exist_only_for_compatibility():
     assert not any(f"--{name} " in text for name in [*tgi_flags.IGNORED, *tgi_flags.REFUSED, "max-input-length"])
 
 
+def notes_for(monkeypatch, arguments, variables):
+    monkeypatch.setattr(os, "environ", variables)
+    return flag_reader().main(["--model-id=acme/model", *arguments], "serve", standalone_mode=False).notes
+
+
 @pytest.mark.parametrize(
     ("arguments", "variables", "complaint"),
     [
@@ -151,13 +156,21 @@ def test_help_leaves_out_the_flags_that_exist_only_for_compatibility():
         (["org/model"], {}, "--model-id"),
     ],
 )
-def test_tgi_flags_that_cannot_be_honoured_are_refused(arguments, variables, complaint):
+def test_tgi_flags_that_cannot_be_honoured_are_refused(monkeypatch, arguments, variables, complaint):
     with pytest.raises(ValueError, match=complaint):
-        tgi_flags.review(arguments, [], variables)
+        notes_for(monkeypatch, arguments, variables)
 
 
-def test_switches_that_are_off_and_unrelated_variables_pass_in_silence():
-    assert tgi_flags.review([], [], {"NGROK": "false", "LORA_ADAPTERS": "", "ENV": "production"}) == []
+def test_switches_that_are_off_and_unrelated_variables_pass_in_silence(monkeypatch):
+    assert notes_for(monkeypatch, [], {"NGROK": "false", "LORA_ADAPTERS": "", "ENV": "production"}) == []
+
+
+@pytest.mark.parametrize(
+    ("given", "noted"),
+    [("", 1), (" true", 1), ("=true", 1), (" --port 1", 1), (" false", 0), ("=false", 0), (" --speculate -1", 2)],
+)
+def test_tgis_switches_are_taken_with_or_without_a_value(monkeypatch, given, noted):
+    assert len(notes_for(monkeypatch, f"--trust-remote-code{given}".split(), {})) == noted
 
 
 @pytest.mark.parametrize(

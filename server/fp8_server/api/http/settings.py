@@ -2,27 +2,34 @@
 
 from dataclasses import dataclass, field
 from importlib import metadata
+from typing import Annotated
+
+from fp8_server.engine.options import Flag
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     model_id: str
-    max_input_tokens: int | None = None  # None is one less than the engine's max_total_tokens.
-    max_concurrent_requests: int = 128
-    max_best_of: int = 2
-    max_stop_sequences: int = 4
-    max_top_n_tokens: int = 5
-    max_client_batch_size: int = 4
-    payload_limit: int = 2_000_000
-    validation_workers: int = 2
-    prefill_logprobs: bool = False
-    grammars: bool = True
-    api_key: str | None = field(default=None, repr=False)
+    max_input_tokens: Annotated[int | None, Flag("Limits", "Longest prompt. Else the total less one.", least=1)] = None
+    max_concurrent_requests: Annotated[int, Flag("Requests", "Running and queued sequences.", least=1)] = 128
+    max_best_of: Annotated[int, Flag("Requests", "The largest best_of.", least=1)] = 2
+    max_stop_sequences: Annotated[int, Flag("Requests", "Stop strings per request.", least=0)] = 4
+    max_top_n_tokens: Annotated[int, Flag("Requests", "Alternatives listed per token.", least=0)] = 5
+    max_client_batch_size: Annotated[int, Flag("Requests", "Prompts per request.", least=1)] = 4
+    payload_limit: Annotated[int, Flag("Requests", "Bytes per request body.", least=1)] = 2_000_000
+    validation_workers: Annotated[int, Flag("Requests", "Threads for tokenizing, templates and schemas.", least=1)] = 2
+    prefill_logprobs: Annotated[bool, Flag("Requests", "Score TGI's prompts.", name="enable-prefill-logprobs")] = False
+    grammars: Annotated[bool, Flag("Requests", "Refuse grammars and tools.", name="disable-grammar-support")] = True
+    api_key: Annotated[str | None, Flag("Serving", "Require this bearer token.", "KEY")] = field(
+        default=None, repr=False
+    )
+    termination_seconds: Annotated[
+        int, Flag("Serving", "Seconds to finish requests after SIGTERM.", name="graceful-termination-timeout", least=0)
+    ] = 90
     cors_origins: tuple[str, ...] = ("*",)
     compute_type: str | None = None
     docker_label: str | None = None
     replica: str | None = None  # Labels the metrics, where several servers share an address.
-    termination_seconds: float = 90
     max_queued_tokens: int = 4_000_000  # Prompt tokens that wait for their first step.
     stall_seconds: float = 30  # How long a client may take to send its body, or leave our reply unread.
     idle_seconds: int = 75  # Until a request's headers are in. Longer than load balancers keep an idle connection.
