@@ -5,8 +5,9 @@ import torch
 
 from checkpoints import CHECKPOINTS, FULL_LIMIT, expected, relative_error
 from mock_hub import MockHub
+from numerics import slow_except
 
-# One for each exporter. tests/server/test_dialect_logits.py covers every scheme of each.
+# One for each exporter. tests/server/model/test_dialect_logits.py covers every scheme of each.
 DIALECTS = {
     "ct-static-kv": "compressed-tensors",
     "autofp8-static-kv": "fp8 (per tensor)",
@@ -18,7 +19,7 @@ DIALECTS = {
 }
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", slow_except(DIALECTS, "ct-static-kv"))
 def test_a_dialect_served_by_hub_id_gives_its_exporters_logprobs(start_server, tmp_path, name):
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
     with MockHub() as hub:

@@ -81,6 +81,7 @@ def test_two_nodes_under_torchrun_serve_and_drain(node, wanted):
     assert (first.exit_status(), second.exit_status()) == (0, 0)
 
 
+@pytest.mark.slow
 def test_nodes_that_differ_refuse_to_start(node):
     nodes = node(0), node(1, "--dtype", "float16", "--model-id", CHECKPOINTS / "experts/qwen3-moe-dynamic")
 

@@ -163,6 +163,7 @@ def test_ray_keeps_to_loopback(cluster):
     assert not cluster.asked_the_web
 
 
+@pytest.mark.slow
 def test_a_replica_whose_engine_dies_ends_its_streams_and_is_replaced(cluster):
     before = scrape(cluster)
     with contextlib.closing(cluster.send("/v1/completions", ENDLESS | {"stream": True})) as connection:

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -23,6 +24,13 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """`LLM.close` collects garbage, which would otherwise walk every imported module for half a second a test."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

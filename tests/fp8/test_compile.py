@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from numerics import GPUS
+from numerics import GPUS, slow_except
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("arch", GPUS)
+@pytest.mark.parametrize("arch", slow_except(GPUS, "sm_90"))
 def test_every_kernel_compiles_and_fits_in_shared_memory(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, ROOT / "tests/support/compile_kernels.py", arch]
@@ -21,8 +21,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(arch):
 
     assert result.returncode == 0, result.stderr[-3000:]
     compiled = [json.loads(line) for line in result.stdout.splitlines()]
-    sources = "".join(
-        path.read_text() for folder in ("fp8/kernels", "server") for path in (ROOT / folder).rglob("*.py")
-    )
+    folders = ("fp8/numbers", "fp8/matmul", "fp8/ops", "server")
+    sources = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
     assert {kernel["name"] for kernel in compiled} == set(re.findall(r"^def (_\w+_kernel)\(", sources, re.MULTILINE))
     assert [kernel for kernel in compiled if kernel["shared"] > GPUS[arch].shared_memory] == []

@@ -15,6 +15,13 @@ GPUS = {
 # Triton's interpreter has no bfloat16 arithmetic.
 KERNEL_DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
 ON_GPU = pytest.mark.gpu
+
+
+def slow_except(values, *quick):
+    """Parameters of a test, of which `make test` runs only the `quick` ones."""
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 # Each compiles to other machine code, and one of them has been miscompiled while the others were right.
 INPUT_DTYPES = [torch.float16, *(pytest.param(dtype, marks=ON_GPU) for dtype in (torch.bfloat16, torch.float32))]
 

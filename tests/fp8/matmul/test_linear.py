@@ -75,11 +75,18 @@ def exact_product(x, weight, scheme):
     return x.double() @ real_values(weight).T
 
 
+SMALL = (256, 256, (4,), KERNEL_DTYPE)
+LARGE = [(256, 1024, (1, 130), KERNEL_DTYPE), (1710, 100, (3, 17, 257), torch.float16)]
+
+
 @pytest.mark.parametrize(
-    ("outputs", "depth", "row_counts", "dtype"),
-    [(256, 1024, (1, 130), KERNEL_DTYPE), (1710, 100, (3, 17, 257), torch.float16), (256, 256, (4,), KERNEL_DTYPE)],
+    ("scheme", "outputs", "depth", "row_counts", "dtype"),
+    [
+        pytest.param(scheme, *sizes, marks=() if sizes is SMALL or scheme in ("dynamic", "block") else pytest.mark.slow)
+        for scheme in SCHEMES
+        for sizes in (*LARGE, SMALL)
+    ],
 )
-@pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_forced_operator_runs_and_matches_float64(
     backend, scheme, outputs, depth, row_counts, dtype, device, monkeypatch
 ):

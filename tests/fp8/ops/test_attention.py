@@ -18,7 +18,7 @@ from fp8.ops.attention.page_kernel import dequantize_pages
 from fp8.ops.norms import Norm
 from fp8.ops.rope import kernel as rope_kernel
 from fp8.ops.rope import rope_append_torch
-from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, randn, same_bytes
+from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, randn, same_bytes, slow_except
 from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
 
 KINDS = ["16-bit", "stored", "per-token"]
@@ -83,7 +83,7 @@ def assert_attends_right(ops, cache, spans, group, window=None, padding=0, query
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("size", HEAD_SIZES)
+@pytest.mark.parametrize("size", slow_except(HEAD_SIZES, 80, 128))
 def test_attention_matches_float64_and_never_reads_what_was_not_written(kind, size, device):
     cache, spans = filled(kind, MIXED, 2, size, device)
 

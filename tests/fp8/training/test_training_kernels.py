@@ -107,7 +107,9 @@ def test_the_update_matches_the_emulation(device, sqnr, dtype, granularity, has_
         assert (found != wanted).sum() <= 5  # That rounding can tip one in a thousand over to the next value.
 
 
-@pytest.mark.parametrize(("arch", "head_size"), [("sm_90", "128"), ("gfx942", "32")])
+@pytest.mark.parametrize(
+    ("arch", "head_size"), [("sm_90", "128"), pytest.param("gfx942", "32", marks=pytest.mark.slow)]
+)
 def test_every_kernel_compiles_and_fits_in_shared_memory(arch, head_size):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests/support"), *sys.path])

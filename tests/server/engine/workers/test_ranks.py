@@ -63,7 +63,7 @@ def assert_ranks_match_one(folder, size, cases, device, dtype):
     return graphs
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_ranks_over_gloo_match_one_rank(tmp_path, size):
     assert_ranks_match_one(tmp_path, size, CASES | made_here(tmp_path), "cpu", torch.float32)
 
