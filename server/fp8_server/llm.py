@@ -50,21 +50,9 @@ class LLM:
         max_batch_size: int = 256,
         cuda_memory_fraction: float = 1.0,
     ) -> None:
-        options = EngineOptions(
-            os.fspath(id_or_folder),
-            revision=revision,
-            device=str(device),
-            dtype=str(dtype).removeprefix("torch."),
-            quantize=quantize,
-            backend=backend,
-            weight_only=weight_only,
-            kv_cache_dtype=kv_cache_dtype,
-            max_total_tokens=max_total_tokens,
-            max_batch_prefill_tokens=max_batch_prefill_tokens,
-            max_batch_total_tokens=max_batch_total_tokens,
-            max_batch_size=max_batch_size,
-            cuda_memory_fraction=cuda_memory_fraction,
-        )
+        keywords = {name: value for name, value in locals().items() if name not in ("self", "id_or_folder")}
+        keywords |= {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
+        options = EngineOptions(os.fspath(id_or_folder), **keywords)
         self._engine: Engine | None = Engine(options)
         self._vocabulary = Vocabulary(self._engine.info.folder)
         self._vocabulary.mark_special(self._engine.info.eos_token_ids)

@@ -71,7 +71,8 @@ def _print_table(results: dict[str, dict[str, Any]]) -> None:
     for title in ("clients", "in + out", "tokens/s", "first token, ms\nmedian / p99", "per token, ms\nmedian / p99"):
         grid.add_column(title, justify="right")
     for name, result in results.items():
-        first, later = result["ms_to_first_token"], result["ms_per_token"]
+        first = result["ms_to_first_token"]
+        later = result["ms_per_token"]
         grid.add_row(
             name,
             str(result["clients"]),

@@ -32,16 +32,9 @@ def generate(
 
     from fp8_server.llm import LLM  # Brings torch, which `--help` should not wait for.
 
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     with LLM(model_id, max_batch_size=min(len(prompts), 256), **options) as llm:
-        results = llm.generate(
-            prompts,
-            max_new_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
-            seed=seed,
-        )
+        results = llm.generate(prompts, max_new_tokens, repetition_penalty=repetition_penalty, **sampling)
     if as_json:
         listed = [
             {"text": result.text, "token_ids": list(result.token_ids), "finish_reason": result.finish_reason}

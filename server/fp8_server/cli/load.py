@@ -5,7 +5,6 @@ import json
 import random
 import statistics
 import time
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -17,8 +16,7 @@ _WARM_UP_TOKENS = 8
 _TAIL_BYTES = 16_384  # Enough for a stream's last events, the only ones that are parsed.
 
 
-@dataclass(frozen=True, slots=True)
-class Prompting:
+class Prompting(NamedTuple):
     """None asks the server."""
 
     model: str | None
@@ -70,19 +68,18 @@ async def _check_status(reply: aiohttp.ClientResponse) -> None:
 
 
 class _Client:
-    def __init__(self, http: aiohttp.ClientSession, url: str, model: str, vocab_size: int, how: Prompting) -> None:
+    def __init__(self, http: aiohttp.ClientSession, url: str, model: str, vocab_size: int, prompts: Prompting) -> None:
         self._http = http
         self._url = f"{url}/v1/completions"
         self._model = model
-        self._how = how
+        self._prompting = prompts
         self._token_ids = range(vocab_size // 100, vocab_size * 9 // 10)  # Special tokens sit at the two ends.
         self._random = random.Random()  # Unseeded, or a second run would be answered from the prefix cache.
 
     async def measure(self, load: Workload) -> dict[str, Any]:
-        repeated = self._prompt(load) if self._how.repeat_prompt else None
-        await self._run(
-            load._replace(requests=load.clients, new_tokens=min(load.new_tokens, _WARM_UP_TOKENS)), repeated
-        )
+        repeated = self._prompt(load) if self._prompting.repeat_prompt else None
+        warm_up = load._replace(requests=load.clients, new_tokens=min(load.new_tokens, _WARM_UP_TOKENS))
+        await self._run(warm_up, repeated)
         seconds, timings = await self._run(load, repeated)
         later_tokens = load.new_tokens - 1
         per_token = [(each.total - each.to_first_token) / later_tokens for each in timings] if later_tokens else []
@@ -119,8 +116,8 @@ class _Client:
             "model": self._model,
             "prompt": prompt,
             "max_tokens": load.new_tokens,
-            "temperature": self._how.temperature,
-            "top_p": self._how.top_p,
+            "temperature": self._prompting.temperature,
+            "top_p": self._prompting.top_p,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -128,7 +125,9 @@ class _Client:
         return json.dumps(body).encode()
 
     async def _complete(self, body: bytes, load: Workload) -> _Timing:
-        start, first, tail = time.perf_counter(), 0.0, bytearray()
+        tail = bytearray()
+        first = 0.0
+        start = time.perf_counter()
         async with self._http.post(self._url, data=body) as reply:
             await _check_status(reply)
             while chunk := await reply.content.readany():
@@ -148,9 +147,8 @@ def _check_usage(tail: bytearray, load: Workload) -> None:
         usage = json.loads(last.removeprefix(b"data:"))["usage"]
         counts = usage["prompt_tokens"], usage["completion_tokens"]
     except (ValueError, LookupError, TypeError):
-        raise ValueError(
-            f"A stream ended without usage. Its last event: {last[:500].decode(errors='replace')}"
-        ) from None
+        shown = last[:500].decode(errors="replace")
+        raise ValueError(f"A stream ended without usage. Its last event: {shown}") from None
     if counts != (load.prompt_tokens, load.new_tokens):
         raise ValueError(
             f"Asked for {load.prompt_tokens} + {load.new_tokens} tokens, but the server counted {counts[0]} + "

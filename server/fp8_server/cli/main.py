@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from typing import Any
 
 import typer
 
@@ -21,11 +22,8 @@ def main() -> None:
     app = _new_app(help="Serve FP8 checkpoints as they were meant.", no_args_is_help=True)
     app.callback()(_common_flags)
     app.command(cls=ServeCommand)(serve)
-    app.command()(generate)
-    app.command()(inspect)
-    app.command()(quantize)
-    app.command()(evaluate)
-    app.command()(bench)
+    for command in (generate, inspect, quantize, evaluate, bench):
+        app.command()(command)
     _run(app, "fp8-server")
 
 
@@ -40,10 +38,9 @@ def _common_flags(version: flags.Version = False) -> None:
     pass
 
 
-def _new_app(help: str | None = None, no_args_is_help: bool = False) -> typer.Typer:
+def _new_app(**settings: Any) -> typer.Typer:
     return typer.Typer(
-        help=help,
-        no_args_is_help=no_args_is_help,
+        **settings,
         add_completion=False,
         pretty_exceptions_enable=False,  # They can show local variables, and so keys.
         context_settings={"help_option_names": ["--help", "-h"]},

@@ -173,13 +173,11 @@ def _count_local_ranks(num_shard: int | None, sharded: str | None, rendezvous: R
     return num_shard or 1
 
 
-def _check_token_limits(max_input: int | None, max_total: int | None, max_batch_total: int | None) -> None:
+def _check_token_limits(max_input: int | None, max_total: int | None, max_cached: int | None) -> None:
     if max_input and max_total and max_input >= max_total:
         raise ValueError(f"--max-input-tokens ({max_input}) must be less than --max-total-tokens ({max_total}).")
-    if max_total and max_batch_total and max_total > max_batch_total:
-        raise ValueError(
-            f"--max-total-tokens ({max_total}) must not exceed --max-batch-total-tokens ({max_batch_total})."
-        )
+    if max_total and max_cached and max_total > max_cached:
+        raise ValueError(f"--max-total-tokens ({max_total}) must not exceed --max-batch-total-tokens ({max_cached}).")
 
 
 def ensure_writable_kernel_cache() -> None:

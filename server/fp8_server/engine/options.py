@@ -44,9 +44,9 @@ class EngineOptions:
     backend: Annotated[str, Flag("Model", "Force a kind of kernel.", "NAME", prefix=OURS, choices=_BACKENDS)] = "auto"
     weight_only: Annotated[bool, Flag("Model", "Leave activations unquantized.", prefix=OURS)] = False
     kv_cache_dtype: Annotated[str, Flag("Model", "Auto is FP8 given KV scales.", "TYPE", choices=_KV_DTYPES)] = "auto"
-    max_total_tokens: Annotated[int | None, Flag("Limits", "Prompt plus output. Else all that fits.", least=2)] = None
-    max_batch_prefill_tokens: Annotated[int, Flag("Limits", "Prompt tokens per step, as a chunk.", least=1)] = 8192
-    max_batch_total_tokens: Annotated[int | None, Flag("Limits", "KV cache size. Else all that fits.", least=1)] = None
+    max_total_tokens: Annotated[int | None, Flag("Limits", "The most tokens of prompt plus output.", least=2)] = None
+    max_batch_prefill_tokens: Annotated[int, Flag("Limits", "The tokens of a prefill chunk.", least=1)] = 8192
+    max_batch_total_tokens: Annotated[int | None, Flag("Limits", "The KV cache's size, in tokens.", least=1)] = None
     max_batch_size: Annotated[int, Flag("Limits", "Sequences per step.", least=1)] = 256
     cuda_memory_fraction: Annotated[float, Flag("Limits", "The share of the GPU's memory to use.", "SHARE")] = 1.0
     prefix_caching: Annotated[bool, Flag("Limits", "Reuse no prompt.", name="no-prefix-caching", prefix=OURS)] = True

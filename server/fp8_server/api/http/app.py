@@ -10,8 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from fp8_server.api.http.errors import ApiError, as_api_error
-from fp8_server.api.http.exchange import to_json
-from fp8_server.api.http.routes import Route
+from fp8_server.api.http.exchange import Route, to_json
 from fp8_server.api.http.service import Service
 from fp8_server.text.errors import InputError
 

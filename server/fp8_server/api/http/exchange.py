@@ -57,22 +57,43 @@ class Translation(ABC):
         return event(error.body())
 
 
-class _Timings(NamedTuple):
-    total: float
-    validation: float
-    queue: float
-    inference: float
-    per_token: float
+class GenerationRoute(NamedTuple):
+    path: str
+    protocol: str
+    description: str
+    body: type[Schema]
+    translate: Callable[[Service, Any], Translation]
+
+    async def respond(self, service: Service, request: Request) -> Response:
+        return Exchange(service, self)
+
+
+class TextRoute(NamedTuple):
+    """Needs no engine. `answer` runs in a worker, and returns JSON text."""
+
+    path: str
+    protocol: str
+    description: str
+    body: type[Schema]
+    answer: Callable[[Service, Any], str]
+
+    async def respond(self, service: Service, request: Request) -> Response:
+        service.authorize(request)
+        body = await service.read_body(request, self.body)
+        with service.dispatcher.admit(1):
+            return Response(await service.in_worker(self.answer, service, body), media_type="application/json")
+
+
+Route = GenerationRoute | TextRoute
 
 
 class Exchange(Response):
     """All of the work happens while this response is being sent, so that one scope owns the request's slots."""
 
-    def __init__(self, service: Service, shape: type[Schema], translate: Callable[[Service, Any], Translation]) -> None:
+    def __init__(self, service: Service, route: GenerationRoute) -> None:
         super().__init__()
         self._service = service
-        self._shape = shape
-        self._translate = translate
+        self._route = route
         self._arrived_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -82,7 +103,7 @@ class Exchange(Response):
         service.metrics.requests.inc()
         try:
             service.dispatcher.check_room(1)  # Before the body is read: refusing must be cheaper than serving.
-            translation = self._translate(service, await service.read_body(request, self._shape))
+            translation = self._route.translate(service, await service.read_body(request, self._route.body))
             with service.dispatcher.admit(translation.sequences) as generation:
                 watcher = asyncio.create_task(self._watch_client(receive, generation))
                 try:
@@ -124,14 +145,11 @@ class Exchange(Response):
         headers = {
             "content-type": "application/json",
             "content-length": len(body),
-            "x-compute-time": f"{timings.total:.6f}",
+            "x-compute-time": f"{timings['total']:.6f}",
             "x-prompt-tokens": generation.prompt_tokens,
             "x-generated-tokens": generation.generated_tokens,
-            "x-total-time": int(timings.total * 1000),
-            "x-validation-time": int(timings.validation * 1000),
-            "x-queue-time": int(timings.queue * 1000),
-            "x-inference-time": int(timings.inference * 1000),
-            "x-time-per-token": int(timings.per_token * 1000),
+            "x-time-per-token": int(timings["per_token"] * 1000),
+            **{f"x-{part}-time": int(timings[part] * 1000) for part in ("total", "validation", "queue", "inference")},
         }
         await self._send_headers(translation, headers, send)
         await send({"type": "http.response.body", "body": body})
@@ -158,31 +176,19 @@ class Exchange(Response):
         raw = [(name.encode(), str(value).encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
 
-    def _record_success(self, generation: Generation) -> _Timings:
+    def _record_success(self, generation: Generation) -> dict[str, float]:
         now = time.monotonic()
-        submitted_at = generation.submitted_at
-        started_at = generation.started_at or submitted_at
-        timings = _Timings(
-            total=now - self._arrived_at,
-            validation=submitted_at - self._arrived_at,
-            queue=started_at - submitted_at,
-            inference=now - started_at,
-            per_token=(now - started_at) / max(choice.generated for choice in generation.choices),
-        )
-        metrics = self._service.metrics
-        metrics.successes.inc()
-        metrics.duration.observe(timings.total)
-        metrics.validation.observe(timings.validation)
-        metrics.queue.observe(timings.queue)
-        metrics.inference.observe(timings.inference)
-        metrics.per_token.observe(timings.per_token)
-        for choice in generation.choices:
-            metrics.input_length.observe(len(choice.job.prompt))
-            metrics.max_new_tokens.observe(choice.job.max_new_tokens)
-            metrics.generated.observe(choice.generated)
-        logger.debug(
-            "Answered %d + %d tokens in %.3f s", generation.prompt_tokens, generation.generated_tokens, timings.total
-        )
+        started_at = generation.started_at or generation.submitted_at
+        total = now - self._arrived_at
+        timings = {
+            "total": total,
+            "validation": generation.submitted_at - self._arrived_at,
+            "queue": started_at - generation.submitted_at,
+            "inference": now - started_at,
+            "per_token": (now - started_at) / max(choice.generated for choice in generation.choices),
+        }
+        self._service.metrics.observe_success(timings, generation.choices)
+        logger.debug("Answered %d + %d tokens in %.3f s", generation.prompt_tokens, generation.generated_tokens, total)
         return timings
 
     def _record_failure(self, error: ApiError) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import CollectorRegistry, Gauge, Histogram, Metric, generate_latest
 
 from fp8_server.engine.messages import StepReport
+from fp8_server.text.jobs import Choice
 
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
 _FAILURE_LABELS = {
@@ -32,16 +33,18 @@ class Metrics:
         histogram = self._histogram
 
         self.requests = counter("tgi_request_count", "Generation requests received")
-        self.successes = counter("tgi_request_success", "Requests answered in full")
+        self._successes = counter("tgi_request_success", "Requests answered in full")
         self._failures = counter("tgi_request_failure", "Requests that ended in an error", "err")
-        self.duration = histogram("tgi_request_duration", "Seconds from arrival to the last token")
-        self.validation = histogram("tgi_request_validation_duration", "Seconds of checking and tokenizing")
-        self.queue = histogram("tgi_request_queue_duration", "Seconds of waiting for the first step")
-        self.inference = histogram("tgi_request_inference_duration", "Seconds from the first step to the last")
-        self.per_token = histogram("tgi_request_mean_time_per_token_duration", "Seconds of inference per token")
-        self.input_length = histogram("tgi_request_input_length", "Prompt tokens", _steps(max_input_tokens))
-        self.generated = histogram("tgi_request_generated_tokens", "Tokens generated", _steps(max_total_tokens))
-        self.max_new_tokens = histogram("tgi_request_max_new_tokens", "Tokens allowed", _steps(max_total_tokens))
+        self._timings = {
+            "total": histogram("tgi_request_duration", "Seconds from arrival to the last token"),
+            "validation": histogram("tgi_request_validation_duration", "Seconds of checking and tokenizing"),
+            "queue": histogram("tgi_request_queue_duration", "Seconds of waiting for the first step"),
+            "inference": histogram("tgi_request_inference_duration", "Seconds from the first step to the last"),
+            "per_token": histogram("tgi_request_mean_time_per_token_duration", "Seconds of inference per token"),
+        }
+        self._input_length = histogram("tgi_request_input_length", "Prompt tokens", _steps(max_input_tokens))
+        self._generated = histogram("tgi_request_generated_tokens", "Tokens generated", _steps(max_total_tokens))
+        self._max_new_tokens = histogram("tgi_request_max_new_tokens", "Tokens allowed", _steps(max_total_tokens))
 
         self._waiting = gauge("tgi_queue_size", "Sequences that wait for the engine")
         self._running = gauge("tgi_batch_current_size", "Sequences that are running")
@@ -61,6 +64,15 @@ class Metrics:
         for metric in (self._steps, self._good_steps, self._bad_steps, *self._step_seconds):
             metric.labels("prefill")
             metric.labels("decode")
+
+    def observe_success(self, timings: dict[str, float], choices: Sequence[Choice]) -> None:
+        self._successes.inc()
+        for part, seconds in timings.items():
+            self._timings[part].observe(seconds)
+        for choice in choices:
+            self._input_length.observe(len(choice.job.prompt))
+            self._max_new_tokens.observe(choice.job.max_new_tokens)
+            self._generated.observe(choice.generated)
 
     def count_failure(self, error_type: str) -> None:
         self._failures.labels(_FAILURE_LABELS[error_type]).inc()

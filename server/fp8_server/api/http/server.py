@@ -14,7 +14,7 @@ import uvloop
 
 from fp8_server.api.http.app import create_app
 from fp8_server.api.http.connections import protocol_for
-from fp8_server.api.http.routes import Route
+from fp8_server.api.http.exchange import Route
 from fp8_server.api.http.service import Service
 from fp8_server.api.http.settings import Settings
 from fp8_server.engine.run.grammar import enlarge_thread_stacks

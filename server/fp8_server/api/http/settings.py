@@ -1,7 +1,6 @@
 """How the HTTP side is set up. Importing this is cheap."""
 
 from dataclasses import dataclass, field
-from importlib import metadata
 from typing import Annotated
 
 from fp8_server.engine.options import Flag
@@ -10,7 +9,7 @@ from fp8_server.engine.options import Flag
 @dataclass(frozen=True, slots=True)
 class Settings:
     model_id: str
-    max_input_tokens: Annotated[int | None, Flag("Limits", "Longest prompt. Else the total less one.", least=1)] = None
+    max_input_tokens: Annotated[int | None, Flag("Limits", "The most tokens of a prompt.", least=1)] = None
     max_concurrent_requests: Annotated[int, Flag("Requests", "Running and queued sequences.", least=1)] = 128
     max_best_of: Annotated[int, Flag("Requests", "The largest best_of.", least=1)] = 2
     max_stop_sequences: Annotated[int, Flag("Requests", "Stop strings per request.", least=0)] = 4
@@ -37,6 +36,8 @@ class Settings:
 
 
 def installed_version() -> str:
+    from importlib import metadata  # Slow, so not before the engine's process has been started.
+
     try:
         return metadata.version("fp8-server")
     except metadata.PackageNotFoundError:

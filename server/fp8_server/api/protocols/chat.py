@@ -10,7 +10,7 @@ from pydantic import Field
 
 from fp8_server.api.http.bodies import TokenCount
 from fp8_server.api.http.dispatcher import Generation
-from fp8_server.api.http.routes import GenerationRoute
+from fp8_server.api.http.exchange import GenerationRoute
 from fp8_server.api.http.service import Service
 from fp8_server.api.protocols.openai import FINISH_REASONS, OpenAiBody, OpenAiTranslation, logprob_of
 from fp8_server.text import grammars

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fp8_server.api.http.dispatcher import Generation
 from fp8_server.api.http.errors import invalid
-from fp8_server.api.http.routes import GenerationRoute
+from fp8_server.api.http.exchange import GenerationRoute
 from fp8_server.api.http.service import Service, check_at_most
 from fp8_server.api.protocols.openai import FINISH_REASONS, OpenAiBody, OpenAiTranslation, logprob_of
 from fp8_server.text.events import Delta, Scored, joined_text

@@ -12,8 +12,7 @@ from pydantic import Field
 from fp8_server.api.http.bodies import MAX_TEMPERATURE, Penalty, RepetitionPenalty, StopText, TokenCount
 from fp8_server.api.http.dispatcher import Generation
 from fp8_server.api.http.errors import invalid
-from fp8_server.api.http.exchange import Translation, to_json
-from fp8_server.api.http.routes import GenerationRoute, Route, TextRoute
+from fp8_server.api.http.exchange import GenerationRoute, Route, TextRoute, Translation, to_json
 from fp8_server.api.http.service import Service, check_at_most
 from fp8_server.engine.messages import Sampling
 from fp8_server.text import grammars
