@@ -27,9 +27,11 @@ def time_ours(sequences: int, tokens: int, new: int, fp8: bool, device: torch.de
         if scales is not None:
             scales.fill_(1 / 64)
     spans = [Span(tokens - new, new, array("i", held)) for held in pages.tolist()]
-    batch = AttentionBatch(spans, **upload(attention_tables(spans, sequences if new == 1 else 0, KV_HEADS), device))
+    batch = AttentionBatch(
+        spans, None, **upload(attention_tables(spans, sequences if new == 1 else 0, KV_HEADS, None), device)
+    )
     queries = torch.randn(sequences * new, HEADS, HEAD_SIZE, dtype=torch.bfloat16, device=device)
-    return microseconds(lambda: attend(queries, cache, batch, None, None))
+    return microseconds(lambda: attend(queries, cache, batch, None))
 
 
 def time_torch(sequences: int, tokens: int, new: int, backend: SDPBackend, device: torch.device) -> float:

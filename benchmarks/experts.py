@@ -12,24 +12,25 @@ from fp8.numbers.rows import finish, quantize
 from fp8.ops.activations import swiglu
 from fp8.ops.routing import route
 from fp8_loaders.weights import LinearWeights
-from fp8_server.model.projection import Execution, Projection, build_projection
+from fp8_server.model.blocks.projection import Execution, Projection, build_projection
+from fp8_server.model.blocks.weights import Role
 
 EXPERTS, CHOICES, HIDDEN, INNER = 128, 8, 2048, 768
-HOW = Execution(torch.bfloat16)
+DTYPE = torch.bfloat16
 
 
-def random_stack(outputs: int, inputs: int, role: str, device: torch.device) -> Projection:
-    values = torch.randn(EXPERTS * outputs, inputs, dtype=HOW.dtype, device=device) * 0.02
+def random_stack(outputs: int, inputs: int, role: Role, device: torch.device) -> Projection:
+    values = torch.randn(EXPERTS * outputs, inputs, dtype=DTYPE, device=device) * 0.02
     weights = LinearWeights(fp8_quantize(values, granularity=(128, 128)), activations=(1, 128), experts=EXPERTS)
-    return build_projection([weights], HOW, role)
+    return build_projection([weights], Execution(device, DTYPE), role)
 
 
 class Layer:
     def __init__(self, device: torch.device) -> None:
-        scores = torch.randn(EXPERTS, HIDDEN, dtype=HOW.dtype, device=device) * 0.02
-        self.router = build_projection([LinearWeights(scores)], HOW, "router")
-        self.gate_up = random_stack(2 * INNER, HIDDEN, "gate_up", device)
-        self.down = random_stack(HIDDEN, INNER, "down", device)
+        scores = torch.randn(EXPERTS, HIDDEN, dtype=DTYPE, device=device) * 0.02
+        self.router = build_projection([LinearWeights(scores)], Execution(device, DTYPE), Role.ROUTER)
+        self.gate_up = random_stack(2 * INNER, HIDDEN, Role.INPUT, device)
+        self.down = random_stack(HIDDEN, INNER, Role.OUTPUT, device)
 
     def run(self, x: torch.Tensor) -> Routing:
         routing = route(self.router.multiply(x), CHOICES, renormalize=True)
@@ -47,7 +48,7 @@ def main() -> None:
     print_header(["Tokens", "Experts used", "Microseconds", "Memory limit", "Share of the limit, %"])
     for tokens in args.tokens:
         # Several inputs in turn, so that one token's few experts do not stay in the L2 cache.
-        inputs = torch.randn(8, tokens, HIDDEN, dtype=HOW.dtype, device=device)
+        inputs = torch.randn(8, tokens, HIDDEN, dtype=DTYPE, device=device)
         used = sum(len(layer.run(x).experts.unique()) for x in inputs) / len(inputs)
         spent = microseconds(lambda inputs=inputs: [layer.run(x) for x in inputs], 4) / len(inputs)
         limit = used * 3 * HIDDEN * INNER / args.bandwidth / 1e6

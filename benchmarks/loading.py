@@ -27,13 +27,12 @@ from fp8_loaders.files.headers import read_headers
 from fp8_loaders.load import load_weights
 from fp8_loaders.placement import resolve_device
 from fp8_loaders.plan.load_plan import LoadPlan, plan_load
-from fp8_server.model.config import read_config
-from fp8_server.model.layout import decoder_layout
+from fp8_server.model.families import read_config
 
 
 def plan(folder: Path, quantize: str | None = None) -> LoadPlan:
     checkpoint = open_checkpoint(folder)
-    return plan_load(checkpoint, decoder_layout(read_config(checkpoint.config)), quantize=quantize)
+    return plan_load(checkpoint, read_config(checkpoint.config).layout(), quantize=quantize)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -13,10 +13,10 @@ import torch
 from synthetic_checkpoint import LLAMA_8B, QWEN3_30B_A3B
 
 from fp8_loaders.files.checkpoint import open_checkpoint
-from fp8_loaders.plan.load_plan import plan_load
-from fp8_server.model.config import read_config
-from fp8_server.model.layout import decoder_layout
-from fp8_server.model.sharding import shard
+from fp8_server.model.blocks.projection import Execution
+from fp8_server.model.blocks.weights import Shard
+from fp8_server.model.families import read_config
+from fp8_server.model.planning import plan_model, shard_model
 from fp8_server.model.summary import summarize
 
 
@@ -35,7 +35,7 @@ MODELS = {
 
 def write_hollow_checkpoint(folder: Path, config: dict[str, Any]) -> None:
     """With 128x128 block scales."""
-    layout = decoder_layout(read_config(config))
+    layout = read_config(config).layout()
     tensors = {name: ("BF16", shape) for name, shape in layout.tensors.items()}
     for slot in (slot for group in layout.linears.values() for slot in group):
         shape, quantized = (slot.out_features, slot.in_features), not slot.router and slot.module != "lm_head"
@@ -60,12 +60,11 @@ def main() -> None:
     for name, (stored_config, rank_counts) in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
             write_hollow_checkpoint(Path(folder), stored_config)
-            config = read_config(stored_config)
-            plan = plan_load(open_checkpoint(folder), decoder_layout(config))
+            model = plan_model(open_checkpoint(folder))
         for ranks in rank_counts:
-            options = {"device": torch.device("cpu"), "dtype": torch.bfloat16, "kv_cache_dtype": "fp8_e4m3fn"}
-            first = summarize(*shard(plan, config, 0, ranks), **options)
-            other = f"{shard(plan, config, 1, ranks)[0].nbytes(torch.bfloat16) / 1e9:.1f}" if ranks > 1 else "-"
+            execution = Execution(torch.device("cpu"), torch.bfloat16)
+            first = summarize(shard_model(model, Shard(0, ranks)), execution, "fp8_e4m3fn")
+            other = f"{shard_model(model, Shard(1, ranks)).plan.nbytes(torch.bfloat16) / 1e9:.1f}" if ranks > 1 else "-"
             cache = first["kv_cache"]["bytes_per_token"] / 1e3
             print(f"| {name} | {ranks} | {first['weight_bytes'] / 1e9:.1f} | {other} | {cache:.0f} |", flush=True)
 

@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from fp8_server.engine.messages import Request
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.run.engine import Engine
+from fp8_server.engine.workers.start import start_engine
 
 # Requests, prompt tokens, and decode steps to profile. With none, it is the prefill that is profiled.
 CASES = ((1, 640, 8), (32, 1152, 8), (256, 1152, 4), (32, 8320, 4), (1, 8192, 0))
@@ -21,7 +22,7 @@ CASES = ((1, 640, 8), (32, 1152, 8), (256, 1152, 4), (32, 8320, 4), (1, 8192, 0)
 GROUPS = {
     "FP8 products": ("_matmul_kernel", "e4m3", "nvjet_qq", "nvjet_sm90_qq"),
     "Attention": ("_attend_part", "_merge", "_prefill", "_dequantize"),
-    "Norms, RoPE and SwiGLU": ("_add_norm", "_rope_append", "_map_rows"),
+    "Norms, RoPE and SwiGLU": ("_add_norm", "_rope_append", "_swiglu", "_copy_kernel"),
     "16-bit products": ("nvjet", "gemm", "gemv"),
     "Sampling, copies and waiting": ("",),
 }
@@ -55,7 +56,7 @@ def main() -> None:
     parser.add_argument("model", help="a folder or hub id, with a context of at least 8420 tokens")
     args = parser.parse_args()
     require_gpu()
-    engine = Engine(EngineOptions(args.model, kv_cache_dtype="fp8_e4m3fn"))
+    engine = start_engine(EngineOptions(args.model, kv_cache_dtype="fp8_e4m3fn"))
     print_header(["Step", *GROUPS, "All"])
     for requests, prompt_tokens, steps in CASES:
         spent = measure(engine, requests, prompt_tokens, steps)

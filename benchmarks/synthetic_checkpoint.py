@@ -14,8 +14,7 @@ from torch import Tensor
 
 from fp8 import fp8_quantize
 from fp8_loaders.plan.layout import LinearSlot
-from fp8_server.model.config import read_config
-from fp8_server.model.layout import decoder_layout
+from fp8_server.model.families import read_config
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -81,7 +80,7 @@ def write_checkpoint(folder: Path, config: dict[str, Any], scheme: str) -> None:
 
 def _write_weights(folder: Path, config: dict[str, Any], scheme: str) -> None:
     torch.manual_seed(0)
-    layout = decoder_layout(read_config(config))
+    layout = read_config(config).layout()
     shard = {
         name: _random(shape).cpu() if len(shape) > 1 else torch.ones(shape, dtype=torch.bfloat16)
         for name, shape in layout.tensors.items()

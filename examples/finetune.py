@@ -19,7 +19,7 @@ from fp8_loaders.export.staging import staged_folder
 from fp8_loaders.export.writer import CheckpointWriter
 from fp8_loaders.files.checkpoint import Checkpoint, open_checkpoint
 from fp8_loaders.weights import LinearWeights
-from fp8_server.model.config import read_config
+from fp8_server.model.families import read_config
 from fp8_server.quality.documents import read_text
 
 MAX_GRAD_NORM = 1.0

@@ -19,6 +19,10 @@ class Product:
     def shape(self) -> torch.Size:
         return self.parts.shape[1:]
 
+    def rows(self, indices: Tensor) -> "Product":
+        row_scale = None if self.row_scale is None else self.row_scale.index_select(0, indices)
+        return Product(self.parts.index_select(1, indices), row_scale, self.column_scale, self.bias)
+
     def finish(self, dtype: torch.dtype) -> Tensor:
         values = self.parts[0] if self.parts.shape[0] == 1 else self.parts.sum(0, dtype=torch.float32)
         if self.row_scale is not None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from fp8_server.engine.messages import Sampling, Token
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.run.engine import Engine
+from fp8_server.engine.workers.start import start_engine
 from fp8_server.text.events import joined_text
 from fp8_server.text.jobs import Choice, Job
 from fp8_server.text.vocabulary import Vocabulary
@@ -53,7 +54,7 @@ class LLM:
         keywords = {name: value for name, value in locals().items() if name not in ("self", "id_or_folder")}
         keywords |= {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
         options = EngineOptions(os.fspath(id_or_folder), **keywords)
-        self._engine: Engine | None = Engine(options)
+        self._engine: Engine | None = start_engine(options)
         self._vocabulary = Vocabulary(self._engine.info.folder)
         self._vocabulary.mark_special(self._engine.info.eos_token_ids)
 

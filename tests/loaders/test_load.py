@@ -173,9 +173,8 @@ checkpoint = open_checkpoint({str(CHECKPOINTS / "ct-static")!r})
 assert "torch" not in sys.modules
 import torch
 from fp8_loaders import load
-from fp8_loaders.plan import load_plan as plan
-from fp8_server.model import config, layout, rope, summary
-planned = plan.plan_load(checkpoint, layout.decoder_layout(config.read_config(checkpoint.config)))
+from fp8_server.model import decoder, planning, summary
+planned = planning.plan_model(checkpoint).plan
 load.load_weights(planned, torch.device("cpu"), torch.bfloat16)
 assert "transformers" not in sys.modules
 """

@@ -8,10 +8,13 @@ from safetensors.torch import load_file
 CHECKPOINTS = Path(__file__).parent.parent / "checkpoints"
 NAMES = sorted(config.parent.name for config in CHECKPOINTS.glob("*/config.json"))
 EXPERT_NAMES = sorted(f"experts/{folder.name}" for folder in (CHECKPOINTS / "experts").iterdir())
+FAMILY_NAMES = sorted(f"families/{folder.name}" for folder in (CHECKPOINTS / "families").iterdir())
 
 # Relative L2 errors that separate right loads from wrong ones; tests/checkpoints/README.md derives them.
 WEIGHT_ONLY_LIMIT = {torch.float32: 0.001, torch.bfloat16: 0.006}
 FULL_LIMIT = {torch.float32: 0.008, torch.bfloat16: 0.02}
+# The checkpoints in families/ have random weights, under which noise is larger. By dtype, and by weight_only.
+FAMILY_LIMITS = {torch.float32: {True: 0.001, False: 0.012}, torch.bfloat16: {True: 0.006, False: 0.02}}
 
 
 def expected(name):

@@ -93,11 +93,11 @@ def attention():
     for kind, size, window in (("per-token", 128, None), ("stored", 80, 100), ("16-bit", 256, None)):
         for shapes in ([(5, 1)], [(5, 1), (0, 40)]):
             spans, pages = scattered_spans(shapes)
-            cache, batch = poisoned_cache(kind, pages, 2, size, BF16, CPU), batch_of(spans, 2, CPU)
+            cache, batch = poisoned_cache(kind, pages, 2, size, BF16, CPU), batch_of(spans, 2, CPU, window=window)
             qkv = Product(randn(1, len(batch.slots), 12 * size).to(BF16))
             norms = (Norm(randn(size).to(BF16), 1e-6),) * 2 if window else None
-            queries = rope_kernel.rope_append(qkv, random_rotary(64, size, CPU), norms, cache, batch)
-            attention_kernel.attend(queries, cache, batch, window, rounding)
+            queries = rope_kernel.rope_append(qkv, random_rotary(64, size, CPU, bool(window)), norms, cache, batch)
+            attention_kernel.attend(queries, cache, batch, rounding)
 
 
 def sampler():

@@ -7,14 +7,11 @@ from fp8 import Fp8Linear, ScaledTensor
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.load import load_weights
-from fp8_loaders.plan.load_plan import plan_load
-from fp8_server.model.config import read_config
-from fp8_server.model.layout import decoder_layout
+from fp8_server.model.planning import plan_model
 
 
 def plan_of(model, quantize=None, **options):
-    checkpoint = open_checkpoint(model, **options)
-    return plan_load(checkpoint, decoder_layout(read_config(checkpoint.config)), quantize=quantize)
+    return plan_model(open_checkpoint(model, **options), quantize).plan
 
 
 def weights_of(model, device="cpu", dtype=torch.float32, **options):

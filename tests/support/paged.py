@@ -7,6 +7,7 @@ import torch
 
 from fp8.ops.attention.batch import AttentionBatch, Span, attention_tables, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.rope import Rotary
 from numerics import randn
 
 
@@ -32,11 +33,14 @@ def scattered_spans(shapes, spare_pages=2):
     ], total
 
 
-def batch_of(spans, kv_heads, device, padding=0):
+def batch_of(spans, kv_heads, device, padding=0, window=None):
     decode_rows = sum(span.length == 1 for span in spans) + padding
-    return AttentionBatch(spans, **upload(attention_tables(spans, decode_rows, kv_heads), device))
+    return AttentionBatch(spans, window, **upload(attention_tables(spans, decode_rows, kv_heads, window), device))
 
 
-def random_rotary(positions, size, device):
+def random_rotary(positions, size, device, query_gains=False):
     angles = randn(positions, size // 2, seed=7) * 3
-    return torch.cat((angles.cos(), angles.sin()), dim=1).to(device)
+    return Rotary(
+        torch.cat((angles.cos(), angles.sin()), dim=1).to(device),
+        (1 + randn(positions, seed=8).abs()).to(device) if query_gains else None,
+    )

@@ -12,9 +12,8 @@ import torch.distributed as dist
 
 from fp8_server.engine.messages import Request
 from fp8_server.engine.options import EngineOptions, Rendezvous
-from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.workers.process import exit_now
-from fp8_server.engine.workers.start import follow
+from fp8_server.engine.workers.start import follow, start_engine
 
 if __name__ == "__main__":
     folder, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
@@ -25,7 +24,7 @@ if __name__ == "__main__":
         if rank:
             assert follow(options) == 0
         else:
-            engine = Engine(options)
+            engine = start_engine(options)
             logits, tokens = engine.logits(token_ids), []
             engine.add(Request(0, token_ids[:40], 4, ignore_eos=True, logprobs=0))
             while engine.has_work:

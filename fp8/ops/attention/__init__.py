@@ -8,12 +8,10 @@ from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import KvCache
 
 
-def attend(
-    queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, rounding: Rounding | None
-) -> Activations:
-    """Causal attention over the cache, [rows, heads * size]. A token sees the last `window` positions, or all."""
+def attend(queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None) -> Activations:
+    """Causal attention over the cache, [rows, heads * size]."""
     if not queries.is_cuda:
-        return twin.attend(queries, cache, batch, window, rounding)
+        return twin.attend(queries, cache, batch, rounding)
     from fp8.ops.attention import kernel
 
-    return kernel.attend(queries, cache, batch, window, rounding)
+    return kernel.attend(queries, cache, batch, rounding)

@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
     start: int
     length: int
-    pages: "array[int]"  # The sequence's pages, in order, as 32-bit integers.
+    pages: "array[int]"  # The sequence's pages, in order, as 32-bit integers. None before its window is read.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,11 +34,12 @@ class AttentionBatch:
     """Rows are ordered: one-token spans, padding up to `decode_rows`, longer spans. All tables are int32."""
 
     spans: Sequence[Span]
+    window: int | None  # A token sees this many positions, itself included, or all.
     positions: Tensor  # [rows]
     slots: Tensor  # [rows]: page * PAGE_SIZE + offset, or -1 for padding.
     part_starts: Tensor  # [decode_rows + 1]: each row's range in `parts`.
     parts: Tensor  # [parts, 5]: row (-1 if unused), index among its parts, their count, its length, start in `pages`.
-    query_tiles: Tensor  # [tiles, 4]: first row, row count, first position, start of its context in `context_pages`.
+    query_tiles: Tensor  # [tiles, 4]: first row, row count, first position, place of position 0 in `context_pages`.
     context_pages: Tensor  # [pages, 2]: page, tokens in it. The longer spans' contexts, one after another.
     pages: Tensor  # The one-token spans' pages, one after another.
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
@@ -55,7 +56,13 @@ class AttentionBatch:
         return self.part_starts.shape[0] - 1
 
 
-def attention_tables(spans: Sequence[Span], decode_rows: int, kv_heads: int) -> dict[str, np.ndarray]:
+def first_visible(position: int, window: int | None) -> int:
+    return max(position + 1 - window, 0) if window else 0
+
+
+def attention_tables(
+    spans: Sequence[Span], decode_rows: int, kv_heads: int, window: int | None, pages_from: int = 0
+) -> dict[str, np.ndarray]:
     """The tables of an `AttentionBatch`. Without longer spans, only the last one's size depends on `spans`."""
     singles = [span for span in spans if span.length == 1]
     chunks = spans[len(singles) :]
@@ -75,8 +82,8 @@ def attention_tables(spans: Sequence[Span], decode_rows: int, kv_heads: int) -> 
         positions.append(places)
         slots.append(np.array(span.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE)
 
-    part_starts, parts = _split_decode_rows(lengths, page_starts, kv_heads)
-    query_tiles, context_pages = _tile_chunks(chunks, decode_rows)
+    part_starts, parts = _split_decode_rows(lengths, page_starts + pages_from, kv_heads, window)
+    query_tiles, context_pages = _tile_chunks(chunks, decode_rows, window)
     return {
         "positions": np.concatenate(positions),
         "slots": np.concatenate(slots),
@@ -102,12 +109,16 @@ def upload(tables: Mapping[str, np.ndarray], device: torch.device, into: Tensor 
     return {name: piece[: table.size].view(table.shape) for (name, table), piece in pieces}
 
 
-def _split_decode_rows(lengths: np.ndarray, page_starts: np.ndarray, kv_heads: int) -> tuple[np.ndarray, np.ndarray]:
+def _split_decode_rows(
+    lengths: np.ndarray, page_starts: np.ndarray, kv_heads: int, window: int | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Cut contexts into parts of about equal size, so that one long row does not hold up the others."""
     rows = len(lengths)
     wave = max(DECODE_WAVE // kv_heads, 1)
     room = min(-(-2 * rows // wave) * wave, rows * MOST_PARTS_PER_ROW)
     page_counts = -(-lengths // PAGE_SIZE)
+    if window:
+        page_counts -= np.maximum(lengths - window, 0) // PAGE_SIZE
     longest = int(page_counts.max(initial=1))
     # One program merges a row's parts in turn, so more of them pay only as the square root of its length.
     sizes = range(math.isqrt(longest // 4) + 1, longest + 2)
@@ -121,20 +132,22 @@ def _split_decode_rows(lengths: np.ndarray, page_starts: np.ndarray, kv_heads: i
     return part_starts, parts
 
 
-def _tile_chunks(chunks: Sequence[Span], first_row: int) -> tuple[np.ndarray, np.ndarray]:
+def _tile_chunks(chunks: Sequence[Span], first_row: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
     tiles: list[tuple[int, int, int, int]] = []
     contexts = [np.empty((0, 2), np.int32)]
     context_start = 0
     for span in chunks:
         end = span.start + span.length
+        first = first_visible(span.start, window)
+        skipped = first // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE // PAGE_SIZE
         tiles += [
-            (first_row + offset, min(QUERY_TILE, span.length - offset), span.start + offset, context_start)
+            (first_row + offset, min(QUERY_TILE, span.length - offset), span.start + offset, context_start - skipped)
             for offset in range(0, span.length, QUERY_TILE)
         ]
-        context = np.zeros((-(-end // CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE // PAGE_SIZE, 2), np.int32)
-        used = -(-end // PAGE_SIZE)
-        context[:used, 0] = span.pages[:used]
-        context[:used, 1] = np.minimum(end - np.arange(used) * PAGE_SIZE, PAGE_SIZE)
+        context = np.zeros((-(-end // CONTEXT_MULTIPLE) * CONTEXT_MULTIPLE // PAGE_SIZE - skipped, 2), np.int32)
+        used = np.arange(first // PAGE_SIZE, -(-end // PAGE_SIZE))
+        context[used - skipped, 0] = np.asarray(span.pages)[used]
+        context[used - skipped, 1] = np.minimum(end - used * PAGE_SIZE, PAGE_SIZE)
         contexts.append(context)
         first_row += span.length
         context_start += len(context)

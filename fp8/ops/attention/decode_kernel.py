@@ -21,9 +21,7 @@ MERGED_AT_ONCE = 8
 PREFETCHED_PAGES = tl.constexpr(3)
 
 
-def attend_single_tokens(
-    queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, output: Output
-) -> None:
+def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch, output: Output) -> None:
     """Fill the first `batch.decode_rows` rows of `output`."""
     _, heads, size = queries.shape
     count, group, block = batch.parts.shape[0], heads // cache.kv_heads, padded_head_size(cache)
@@ -38,7 +36,7 @@ def attend_single_tokens(
         means,
         log_weights,
         math.log2(math.e) / math.sqrt(size),
-        window or 0,
+        batch.window or 0,
         group,
         max(power_of_two_above(group), 8),
         hardware_of(queries.device).capability > 0,

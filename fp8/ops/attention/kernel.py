@@ -11,17 +11,15 @@ from fp8.ops.attention.kv_cache import KvCache
 from fp8.ops.attention.prefill_kernel import attend_chunks
 
 
-def attend(
-    queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, rounding: Rounding | None
-) -> Activations:
+def attend(queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None) -> Activations:
     rows, heads, size = queries.shape
     # A prefill program sees one head, too little to scale a row, so a step with chunks rounds afterwards.
     fused = rows == batch.decode_rows and size.bit_count() == 1
     output = Output(rows, heads * size, queries.dtype, queries.device, rounding if fused else None)
     if batch.decode_rows:
-        attend_single_tokens(queries, cache, batch, window, output)
+        attend_single_tokens(queries, cache, batch, output)
     if fused:
         return output.result()
     if rows > batch.decode_rows:
-        attend_chunks(queries, cache, batch, window, output.data)
+        attend_chunks(queries, cache, batch, output.data)
     return quantize(output.data, rounding)

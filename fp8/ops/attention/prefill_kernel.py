@@ -26,7 +26,7 @@ def key_tiling(block: int, hardware: Hardware) -> tuple[int, dict[str, int]]:
     return keys, {"num_warps": 8, "num_stages": stages, **registers}
 
 
-def attend_chunks(queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, out: Tensor) -> None:
+def attend_chunks(queries: Tensor, cache: KvCache, batch: AttentionBatch, out: Tensor) -> None:
     """Fill the rows of `out` [rows, heads * size] that follow the decode rows."""
     _, heads, size = queries.shape
     context = dequantize_pages(cache, batch.context_pages)
@@ -39,7 +39,7 @@ def attend_chunks(queries: Tensor, cache: KvCache, batch: AttentionBatch, window
         out,
         tokens,
         math.log2(math.e) / math.sqrt(size),
-        window or 0,
+        batch.window or 0,
         heads,
         cache.kv_heads,
         size,

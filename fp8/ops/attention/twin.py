@@ -6,23 +6,23 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fp8.numbers.formats import widen
 from fp8.numbers.rounding import Activations, Rounding, as_input
-from fp8.ops.attention.batch import AttentionBatch, Span
+from fp8.ops.attention.batch import AttentionBatch, Span, first_visible
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
 # Bounds the mask, and the scores that some of torch's attention kernels keep, for a long chunk.
 QUERIES_AT_ONCE = 1024
 
 
-def attend(
-    queries: Tensor, cache: KvCache, batch: AttentionBatch, window: int | None, rounding: Rounding | None
-) -> Activations:
-    pieces, row = [], 0
+def attend(queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None) -> Activations:
+    pieces = []
+    row = 0
     for index, (span, rows) in enumerate(zip(batch.spans, batch.once(_context_rows, cache.kv_heads), strict=True)):
         keys, values = _read(cache.keys, cache.key_scales, rows), _read(cache.values, cache.value_scales, rows)
+        start = span.start - first_visible(span.start, batch.window)  # Among the keys that were read.
         for done in range(0, span.length, QUERIES_AT_ONCE):
             row = max(row, batch.decode_rows) if span.length > 1 else index
             count = min(QUERIES_AT_ONCE, span.length - done)
-            pieces.append(_attend(queries.narrow(0, row, count), keys, values, span.start + done, window))
+            pieces.append(_attend(queries.narrow(0, row, count), keys, values, start + done, batch.window))
             row += count
     if padding := queries.shape[0] - sum(span.length for span in batch.spans):
         pieces.insert(batch.decode_rows - padding, queries.new_zeros(padding, queries[0].numel()))
@@ -42,15 +42,16 @@ def rows_of(slots: Tensor, kv_heads: int) -> Tensor:
     return (pages * kv_heads + torch.arange(kv_heads, device=slots.device)) * PAGE_SIZE + offsets
 
 
-def _rows_up_to(span: Span, kv_heads: int, device: torch.device) -> Tensor:
+def _rows_up_to(span: Span, kv_heads: int, device: torch.device, first: int = 0) -> Tensor:
     slots = (
         torch.tensor(span.pages, device=device)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device=device)
     ).flatten()
-    return rows_of(slots[: span.start + span.length], kv_heads).T.contiguous()[None]
+    return rows_of(slots[first : span.start + span.length], kv_heads).T.contiguous()[None]
 
 
 def _context_rows(batch: AttentionBatch, kv_heads: int) -> list[Tensor]:
-    return [_rows_up_to(span, kv_heads, batch.slots.device) for span in batch.spans]
+    device = batch.slots.device
+    return [_rows_up_to(span, kv_heads, device, first_visible(span.start, batch.window)) for span in batch.spans]
 
 
 def _read(store: Tensor, scales: Tensor | None, rows: Tensor) -> Tensor:
@@ -63,8 +64,9 @@ def _read(store: Tensor, scales: Tensor | None, rows: Tensor) -> Tensor:
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, start: int, window: int | None) -> Tensor:
     """[queries, heads * size]."""
-    count, queries = queries.shape[0], queries.to(keys.dtype)
-    first, end = max(start + 1 - window, 0) if window else 0, start + count
+    count = queries.shape[0]
+    queries = queries.to(keys.dtype)
+    first, end = first_visible(start, window), start + count
     if end - first < keys.shape[2]:
         keys, values = keys[:, :, first:end], values[:, :, first:end]
     if count == 1:

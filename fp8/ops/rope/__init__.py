@@ -1,5 +1,7 @@
 """RoPE, with the norms before it and the cache's append after it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,13 +13,17 @@ from fp8.ops.attention.twin import rows_of
 from fp8.ops.norms import Norm
 
 
-def rope_append(
-    qkv: Product, rotary: Tensor, norms: tuple[Norm, Norm] | None, cache: KvCache, batch: AttentionBatch
-) -> Tensor:
-    """Normalize and rotate queries and keys, write keys and values to the cache, and return [rows, heads, size].
+class Rotary(NamedTuple):
+    """float32, by position."""
 
-    A row of `rotary` holds one position's cosines, then its sines.
-    """
+    table: Tensor  # [positions, size]: cosines, then sines.
+    query_gains: Tensor | None = None  # [positions]
+
+
+def rope_append(
+    qkv: Product, rotary: Rotary, norms: tuple[Norm, Norm] | None, cache: KvCache, batch: AttentionBatch
+) -> Tensor:
+    """Normalize and rotate queries and keys, write keys and values to the cache, and return [rows, heads, size]."""
     if not qkv.parts.is_cuda:
         return rope_append_torch(qkv, rotary, norms, cache, batch)
     from fp8.ops.rope import kernel
@@ -26,7 +32,7 @@ def rope_append(
 
 
 def rope_append_torch(
-    qkv: Product, rotary: Tensor, norms: tuple[Norm, Norm] | None, cache: KvCache, batch: AttentionBatch
+    qkv: Product, rotary: Rotary, norms: tuple[Norm, Norm] | None, cache: KvCache, batch: AttentionBatch
 ) -> Tensor:
     kv_heads, size = cache.kv_heads, cache.head_size
     heads = qkv.finish(torch.float32).view(batch.slots.shape[0], -1, size)
@@ -34,8 +40,10 @@ def rope_append_torch(
     rotating, values = heads.split_with_sizes([sum(sizes), kv_heads], 1)
     if norms is not None:
         rotating = torch.cat(list(map(Norm.apply, norms, rotating.split_with_sizes(sizes, 1))), dim=1)
-    cos, signed_sin = batch.once(_angles, rotary)
+    cos, signed_sin = batch.once(_angles, rotary.table)
     queries, keys = torch.addcmul(rotating * cos, rotating.roll(size // 2, 2), signed_sin).split_with_sizes(sizes, 1)
+    if rotary.query_gains is not None:
+        queries = queries * rotary.query_gains[batch.positions, None, None]
     real, rows = batch.once(_written_rows, kv_heads)
     if real is not None:
         keys, values = keys[real], values[real]

@@ -13,18 +13,19 @@ from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import KvCache
 from fp8.ops.attention.page_kernel import Pages, padded_head_size, pages_of
 from fp8.ops.norms import Norm
+from fp8.ops.rope import Rotary
 
 
 def rope_append(
-    qkv: Product, rotary: Tensor, norms: tuple[Norm, Norm] | None, cache: KvCache, batch: AttentionBatch
+    qkv: Product, rotary: Rotary, norms: tuple[Norm, Norm] | None, cache: KvCache, batch: AttentionBatch
 ) -> Tensor:
     rows, cols = qkv.shape
     heads = cols // cache.head_size - 2 * cache.kv_heads
-    queries = torch.empty((rows, heads, cache.head_size), dtype=cache.dtype, device=rotary.device)
+    queries = torch.empty((rows, heads, cache.head_size), dtype=cache.dtype, device=qkv.parts.device)
     query_gains, key_gains, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
     _rope_append_kernel[(rows,)](
         source_of(qkv),
-        rotary,
+        *rotary,
         query_gains,
         key_gains,
         eps,
@@ -36,7 +37,7 @@ def rope_append(
         power_of_two_above(heads),
         power_of_two_above(cache.kv_heads),
         num_warps=warps_for(heads * padded_head_size(cache), 32),
-        **launch_options(rotary.device),
+        **launch_options(qkv.parts.device),
     )
     return queries
 
@@ -45,6 +46,7 @@ def rope_append(
 def _rope_append_kernel(
     qkv: Source,
     rotary: tl.tensor,
+    position_gains: tl.tensor,
     query_gains: tl.tensor,
     key_gains: tl.tensor,
     eps: tl.tensor,
@@ -77,6 +79,9 @@ def _rope_append_kernel(
 
     query_low, query_high = _rotate(query_low, query_high, cos, sin, query_gains, eps, dims, HALF)
     key_low, key_high = _rotate(key_low, key_high, cos, sin, key_gains, eps, dims, HALF)
+    if position_gains is not None:
+        gain = tl.load(position_gains + tl.load(positions + row))
+        query_low, query_high = query_low * gain, query_high * gain
     places = queries + row * HEADS * pages.SIZE + columns
     tl.store(places, query_low.to(queries.dtype.element_ty), mask)
     tl.store(places + HALF, query_high.to(queries.dtype.element_ty), mask)

@@ -8,7 +8,9 @@ from types import MappingProxyType
 from fp8_loaders.dialects.description import Dialect, Scheme
 from fp8_loaders.export.config import CANNOT_EXPRESS, require_expressible
 from fp8_loaders.export.staging import ExportError
+from fp8_loaders.files.headers import StoredTensor
 from fp8_loaders.plan.fusion import fuse
+from fp8_loaders.files.dtypes import FLOATS
 from fp8_loaders.plan.linears import OUTPUT_LAYER
 from fp8_loaders.plan.load_plan import LoadPlan, some_of
 
@@ -63,11 +65,22 @@ def require_kv_scales_for_all_or_none(plan: LoadPlan, attentions: Sequence[str])
         )
 
 
+def copied_parts(plan: LoadPlan) -> list[StoredTensor]:
+    """The parts that are not served but are written unchanged, so that other servers find the model whole.
+
+    A part with FP8 tensors is left out: its scales would keep the names of another dialect.
+    """
+    left_out = {plan.skipped[tensor.name] for tensor in plan.other_parts if tensor.dtype not in FLOATS}
+    return [tensor for tensor in plan.other_parts if plan.skipped[tensor.name] not in left_out]
+
+
 def caveats(plan: LoadPlan) -> list[str]:
     """What a user should know about the checkpoint that this plan writes."""
     found = list(plan.warnings)
-    for reason in dict.fromkeys(plan.skipped.values()):
-        names = [name for name, given in plan.skipped.items() if given == reason]
+    copied = {tensor.name for tensor in copied_parts(plan)}
+    left_out = {name: reason for name, reason in plan.skipped.items() if name not in copied}
+    for reason in dict.fromkeys(left_out.values()):
+        names = [name for name, given in left_out.items() if given == reason]
         found.append(f"Left out {some_of(names)}: {reason}.")
     if split := [name for name, group in plan.linears.items() if len({not each.scheme for each in group}) > 1]:
         found.append(

@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8 import ScaledTensor
 from fp8.numbers.scale_search import quantize_searching
 from fp8_loaders.errors import CheckpointError
+from fp8_loaders.export.recipe import copied_parts
 from fp8_loaders.export.writer import CheckpointWriter
 from fp8_loaders.files.headers import StoredTensor
 from fp8_loaders.files.reader import read_tensor
@@ -34,6 +35,8 @@ def write_plan(
     writer.copy_companions(plan.checkpoint)
     for name, stored in plan.tensors.items():
         writer.add_tensor(name, read(stored))
+    for stored in copied_parts(plan):
+        writer.add_tensor(stored.name, read(stored))
     for attention, scales in (kv_scales or _stored_kv_scales(plan)).items():
         writer.add_kv_scales(attention, scales)
     for part in track([part for product in plan.products() for part in product.parts], "Writing"):
@@ -46,7 +49,7 @@ def least_bytes(plan: LoadPlan) -> int:
     """What the written weights take, without their scales."""
     parts = [part for product in plan.products() for part in product.parts]
     weights = sum(math.prod(part.weight.shape) if part.scheme else part.weight.nbytes for part in parts)
-    return weights + sum(tensor.nbytes for tensor in plan.tensors.values())
+    return weights + sum(tensor.nbytes for tensor in (*plan.tensors.values(), *copied_parts(plan)))
 
 
 def _stored_kv_scales(plan: LoadPlan) -> dict[str, KvScales]:

@@ -34,7 +34,7 @@ class LinearPlan:
 
     @property
     def worth_quantizing(self) -> bool:
-        return not self.router and self.module != OUTPUT_LAYER
+        return not self.router and self.module.rpartition(".")[2] != OUTPUT_LAYER
 
 
 def plan_linear(slot: LinearSlot, dialect: Dialect, inventory: Inventory) -> LinearPlan:

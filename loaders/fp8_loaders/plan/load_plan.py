@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -36,6 +36,7 @@ class LoadPlan:
     kv_scales: dict[str, KvPlan]
     skipped: dict[str, str]  # Tensor name -> the rule that skips it.
     warnings: tuple[str, ...]
+    other_parts: tuple[StoredTensor, ...] = ()  # Skipped parts of the model, such as a vision tower, that a copy keeps.
 
     def products(self) -> Iterator[ProductPlan]:
         return (product for group in self.linears.values() for product in group)
@@ -79,19 +80,29 @@ def read_contents(checkpoint: Checkpoint) -> tuple[Headers, Dialect]:
     return headers, dialect
 
 
-def plan_load(checkpoint: Checkpoint, layout: ModelLayout, *, quantize: str | None = None) -> LoadPlan:
+def plan_load(
+    checkpoint: Checkpoint,
+    layout: ModelLayout,
+    *,
+    quantize: str | None = None,
+    contents: tuple[Headers, Dialect] | None = None,
+) -> LoadPlan:
     """Match the checkpoint to `layout`, or raise every problem found at once.
 
     `quantize` is None, "fp8" (quantize a 16-bit checkpoint while loading) or "compressed-tensors" (check that it is).
     """
     if quantize not in (None, "fp8", compressed_tensors.NAME):
         raise CheckpointError(f"quantize is {quantize!r}, which is not supported. Use fp8, or leave it out.")
-    headers, dialect = read_contents(checkpoint)
+    headers, dialect = contents or read_contents(checkpoint)
     if quantize == compressed_tensors.NAME != dialect.name:
         raise CheckpointError(
             f"quantize is compressed-tensors, but {checkpoint.name} is {dialect.name}. Leave the option out."
         )
-    inventory, problems = Inventory(checkpoint.files, respell(headers.tensors, layout.renames, dialect)), Problems()
+    unused = _unused(headers.tensors, layout)
+    used = {name: tensor for name, tensor in headers.tensors.items() if name not in unused}
+    inventory = Inventory(checkpoint.files, respell(used, layout.renames, dialect))
+    inventory.skipped |= unused
+    problems = Problems()
     tensors = _plan_tensors(layout, inventory, problems)
     modules: dict[str, LinearPlan] = {}
     for slot in (slot for group in layout.linears.values() for slot in group):
@@ -102,7 +113,7 @@ def plan_load(checkpoint: Checkpoint, layout: ModelLayout, *, quantize: str | No
         with problems.gather():
             if scales := plan_kv(module, heads, inventory):
                 kv_scales[module] = scales
-    _account_for_the_rest(checkpoint, layout, inventory, problems)
+    _account_for_the_rest(checkpoint, inventory, problems)
     problems.raise_any()
 
     warnings = [*_cross_check(dialect, modules), *_drop_zero_kv_scales(kv_scales, inventory)]
@@ -111,13 +122,25 @@ def plan_load(checkpoint: Checkpoint, layout: ModelLayout, *, quantize: str | No
     if quantize == "fp8" and not any(module.scheme for module in modules.values()):
         modules = {name: _quantized(module) for name, module in modules.items()}
     linears = {name: fuse(modules[slot.module] for slot in group) for name, group in layout.linears.items()}
-    return LoadPlan(
-        checkpoint, dialect.name, linears, tensors, kv_scales, inventory.skipped, tuple(map(printable, warnings))
-    )
+    other_parts = tuple(headers.tensors[name] for name in unused)
+    printed = tuple(map(printable, warnings))
+    return LoadPlan(checkpoint, dialect.name, linears, tensors, kv_scales, inventory.skipped, printed, other_parts)
 
 
 def some_of(names: Sequence[str]) -> str:
     return ", ".join(names) if len(names) <= 3 else f"{names[0]}, {names[1]} and {len(names) - 2} more"
+
+
+def _unused(names: Collection[str], layout: ModelLayout) -> dict[str, str]:
+    """Set aside before anything is read, their scales included. What the layout asks for is never among them."""
+    modules = {slot.module for group in layout.linears.values() for slot in group}
+    rules = [(re.compile(rule), reason) for rule, reason in layout.unused.items()]
+    matches = ((name, reason) for rule, reason in rules for name in names if rule.search(name))
+    return {name: reason for name, reason in matches if name not in layout.tensors and _owner(name) not in modules}
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _quantized(module: LinearPlan) -> LinearPlan:
@@ -155,13 +178,10 @@ def _looks_equal(first: StoredTensor, second: StoredTensor, inventory: Inventory
     )
 
 
-def _account_for_the_rest(
-    checkpoint: Checkpoint, layout: ModelLayout, inventory: Inventory, problems: Problems
-) -> None:
+def _account_for_the_rest(checkpoint: Checkpoint, inventory: Inventory, problems: Problems) -> None:
     rules = {
         r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$": "RoPE is computed from config.json",
         r"\.(weight_absmax|history\.(past|seen|expected|_extra_state))$": "only training reads recorded maxima",
-        **layout.unused,
     }
     config = Settings(checkpoint.config, "config.json: ")
     if extra := config.count("num_nextn_predict_layers", 0, least=0, most=64):

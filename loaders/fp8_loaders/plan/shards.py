@@ -12,34 +12,36 @@ from fp8_loaders.weights import SharedInput
 
 
 @dataclass(frozen=True, slots=True)
-class Cut:
+class Slice:
     """What a rank keeps of a weight: runs of its rows, or one run of its columns."""
 
     rows: tuple[range, ...] = ()
     columns: range | None = None
 
 
-def cut_plan(plan: LoadPlan, cuts: Mapping[str, Cut], kv_heads: range) -> LoadPlan:
-    """`cuts` goes by module. Modules that it does not name stay whole."""
+def shard_plan(plan: LoadPlan, slices: Mapping[str, Slice], kv_heads: Mapping[str, range]) -> LoadPlan:
+    """Both go by module. Modules that `slices` does not name stay whole."""
     linears = {
-        name: fuse(_cut_group([part for product in group for part in product.parts], cuts))
+        name: fuse(_slice_group([part for product in group for part in product.parts], slices))
         for name, group in plan.linears.items()
     }
-    heads = slice(kv_heads.start, kv_heads.stop)
-    kv_scales = {name: replace(kv, key=kv.key[heads], value=kv.value[heads]) for name, kv in plan.kv_scales.items()}
+    kv_scales = {
+        name: replace(kv, key=kv.key[kv_heads[name]], value=kv.value[kv_heads[name]])
+        for name, kv in plan.kv_scales.items()
+    }
     return replace(plan, linears=linears, kv_scales=kv_scales)
 
 
-def _cut_group(parts: Sequence[LinearPlan], cuts: Mapping[str, Cut]) -> Iterator[LinearPlan]:
-    runs = {rows for part in parts for rows in cuts.get(part.module, Cut()).rows}
+def _slice_group(parts: Sequence[LinearPlan], slices: Mapping[str, Slice]) -> Iterator[LinearPlan]:
+    runs = {rows for part in parts for rows in slices.get(part.module, Slice()).rows}
     # One block height for the whole group, so that its parts still fuse.
     common = math.gcd(*(edge for rows in runs for edge in (rows.start, rows.stop)))
     for part in parts:
-        cut = cuts.get(part.module, Cut())
-        if cut.rows:
-            yield from (_keep_rows(part, rows, common) for rows in cut.rows)
+        kept = slices.get(part.module, Slice())
+        if kept.rows:
+            yield from (_keep_rows(part, rows, common) for rows in kept.rows)
         else:
-            yield part if cut.columns is None else _keep_columns(part, cut.columns)
+            yield part if kept.columns is None else _keep_columns(part, kept.columns)
 
 
 def _keep_rows(part: LinearPlan, rows: range, common: int) -> LinearPlan:
@@ -55,7 +57,9 @@ def _keep_rows(part: LinearPlan, rows: range, common: int) -> LinearPlan:
 
 
 def _keep_columns(part: LinearPlan, columns: range) -> LinearPlan:
-    scheme, scale, shared, total = part.scheme, part.weight_scale, None, part.weight.shape[1]
+    scheme, scale = part.scheme, part.weight_scale
+    total = part.weight.shape[1]
+    shared = None
     if scheme and scale is not None and isinstance(block := scheme.weights, tuple):
         width = math.gcd(block[1], columns.start, columns.stop)
         scale = scale.repeat_interleave(block[1] // width, 1)[:, columns.start // width : columns.stop // width]

@@ -37,39 +37,23 @@ def inspect(
 
 
 def _summary(options: EngineOptions, ranks: int) -> dict[str, Any]:
-    from fp8_loaders.errors import Problems
     from fp8_loaders.files.checkpoint import open_checkpoint
     from fp8_loaders.memory import format_bytes, free_bytes
-    from fp8_loaders.plan.load_plan import plan_load, read_contents
-    from fp8_server.model.config import read_config
-    from fp8_server.model.layout import decoder_layout
+    from fp8_server.model.blocks.projection import Execution
+    from fp8_server.model.blocks.weights import Shard
     from fp8_server.model.placement import resolve_device, resolve_dtype
-    from fp8_server.model.sharding import shard
+    from fp8_server.model.planning import plan_model, shard_model
     from fp8_server.model.summary import summarize
 
     device = resolve_device(options.device)
     checkpoint = open_checkpoint(options.model_id, revision=options.revision, headers_only=True)
-    problems = Problems()
-    with problems.gather():
-        config = read_config(checkpoint.config)
-    if problems.found:
-        # Without a layout there is no plan, but the files and the dialect can still be checked.
-        with problems.gather():
-            read_contents(checkpoint)
-        problems.raise_any()
-    plan = plan_load(checkpoint, decoder_layout(config), quantize=options.quantize)
+    model = plan_model(checkpoint, options.quantize)
     if ranks > 1:
-        plan, config = shard(plan, config, 0, ranks)
-    summary = summarize(
-        plan,
-        config,
-        device=device,
-        dtype=resolve_dtype(options.dtype, config, device),
-        backend=options.backend,
-        weight_only=options.weight_only,
-        kv_cache_dtype=options.kv_cache_dtype,
-        ranks=ranks,
+        model = shard_model(model, Shard(0, ranks))
+    execution = Execution(
+        device, resolve_dtype(options.dtype, model.architecture, device), options.backend, options.weight_only
     )
+    summary = summarize(model, execution, options.kv_cache_dtype)
     # Only a warning: a model is often inspected on another machine than the one that will serve it.
     if summary["least_memory_bytes"] > (free := free_bytes(device)):
         summary["warnings"].append(f"The weights do not fit here: {device} has {format_bytes(free)} of memory free.")

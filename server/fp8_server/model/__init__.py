@@ -1,1 +1,1 @@
-"""The decoder and its configuration."""
+"""A model: blocks that declare what they need, families that arrange them, and the decoder that runs them."""

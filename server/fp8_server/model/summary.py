@@ -11,18 +11,24 @@ import torch
 from fp8.matmul.backends.base import ProductSpec
 from fp8.matmul.dispatch import choose_backend, require_backend_name
 from fp8.numbers.scaled_tensor import Granularity
+from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8_loaders.dialects.description import Scheme
 from fp8_loaders.errors import printable
 from fp8_loaders.memory import format_bytes
 from fp8_loaders.plan.fusion import ProductPlan
 from fp8_loaders.plan.linears import LinearPlan, describe_granularity
 from fp8_loaders.plan.load_plan import LoadPlan, some_of
-from fp8_server.model.config import DecoderConfig
+from fp8_server.model.blocks.experts import Experts
+from fp8_server.model.blocks.projection import Execution
+from fp8_server.model.blocks.state import Storage
+from fp8_server.model.planning import PlannedModel
 
 SUMMARY_VERSION = 1
 _FP8_CACHE = "fp8_e4m3fn"
 _COMPUTED_KV_SCALES = "computed per token and head"
-_LABEL_WIDTH, _LINE_WIDTH = 13, 110
+_LAYER = r"\.layers\.(\d+)\.(.+)"
+_LABEL_WIDTH = 13
+_LINE_WIDTH = 110
 
 
 def uses_fp8_cache(plan: LoadPlan, kv_cache_dtype: str) -> bool:
@@ -31,36 +37,31 @@ def uses_fp8_cache(plan: LoadPlan, kv_cache_dtype: str) -> bool:
     return kv_cache_dtype == _FP8_CACHE or (kv_cache_dtype == "auto" and bool(plan.kv_scales))
 
 
-def summarize(
-    plan: LoadPlan,
-    config: DecoderConfig,
-    *,
-    device: torch.device,
-    dtype: torch.dtype,
-    backend: str = "auto",
-    weight_only: bool = False,
-    kv_cache_dtype: str = "auto",
-    ranks: int = 1,
-) -> dict[str, Any]:
-    """JSON data. docs/checkpoints.md describes the fields. Of several `ranks`, `plan` and `config` are the first's."""
-    require_backend_name(backend)
+def summarize(model: PlannedModel, execution: Execution, kv_cache_dtype: str = "auto") -> dict[str, Any]:
+    """JSON data. docs/checkpoints.md describes the fields."""
+    plan = model.plan
+    device = execution.device
+    dtype = execution.dtype
+    require_backend_name(execution.backend)
     by_treatment: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     unquantized = []
     for product in plan.products():
         if product.scheme is None:
             unquantized += [part.module for part in product.parts]
             continue
-        spec = _spec(product, product.scheme, dtype, weight_only)
-        choice = choose_backend(spec, device, backend)
+        spec = _spec(product, product.scheme, dtype, execution.weight_only)
+        choice = choose_backend(spec, device, execution.backend)
         for part in product.parts:
             assert part.scheme is not None
             activations = _activations(part, part.scheme, spec.activation_dtype, choice.spec.activations)
             by_treatment[_weights(part, part.scheme, product), activations, choice.describe()].append(part.module)
 
-    kv_cache = _kv_cache(plan, config, dtype, uses_fp8_cache(plan, kv_cache_dtype))
+    kv_cache = _kv_cache(model, Storage(device, dtype, uses_fp8_cache(plan, kv_cache_dtype), model.shard))
+    blocks = (branch.block for _, branch in model.architecture.branches())
+    experts = next((block for block in blocks if isinstance(block, Experts)), None)
     warnings = list(plan.warnings)
     if bare := [str(layer["layer"]) for layer in kv_cache["layers"] if layer["scales"] == _COMPUTED_KV_SCALES]:
-        layers = "any layer" if len(bare) == config.layers else f"layer {some_of(bare)}"
+        layers = "any layer" if len(bare) == len(kv_cache["layers"]) else f"layer {some_of(bare)}"
         warnings.append(f"The checkpoint has no KV scales for {layers}, so each token and head gets its own.")
     return {
         "version": SUMMARY_VERSION,
@@ -70,8 +71,8 @@ def summarize(
         "dialect": plan.dialect,
         "device": str(device),
         "dtype": _name(dtype),
-        "ranks": ranks,
-        "experts": config.experts and {"count": config.experts.count, "per_token": config.experts.choices},
+        "ranks": model.shard.size,
+        "experts": experts and {"count": experts.count, "per_token": experts.choices},
         "fp8_layers": [
             {"weights": weights, "activations": activations, "backend": choice, "modules": list(dict.fromkeys(modules))}
             for (weights, activations, choice), modules in by_treatment.items()
@@ -115,11 +116,13 @@ def _activations(part: LinearPlan, stored: Scheme, dtype: torch.dtype, served: G
     return ", ".join(details)
 
 
-def _kv_cache(plan: LoadPlan, config: DecoderConfig, dtype: torch.dtype, fp8: bool) -> dict[str, Any]:
-    layers, bytes_per_head = [], 0
-    for index in range(config.layers):
-        prefix = f"model.layers.{index}.self_attn"
-        stored = plan.kv_scales.get(prefix)
+def _kv_cache(model: PlannedModel, storage: Storage) -> dict[str, Any]:
+    fp8 = storage.fp8
+    layers = []
+    page_bytes = 0
+    for prefix, state in model.architecture.kv_states().items():
+        stored = model.plan.kv_scales.get(prefix)
+        index = int(re.findall(_LAYER, prefix)[0][0])
         if not fp8:
             scales = "stored but unused" if stored else "not needed"
         elif stored:
@@ -128,10 +131,10 @@ def _kv_cache(plan: LoadPlan, config: DecoderConfig, dtype: torch.dtype, fp8: bo
         else:
             scales = _COMPUTED_KV_SCALES
         layers.append({"layer": index, "from_checkpoint": fp8 and stored is not None, "scales": scales})
-        bytes_per_head += config.head_size + (0 if stored else 4) if fp8 else config.head_size * dtype.itemsize
+        page_bytes += state.unit_bytes(storage, stored is not None)
     return {
-        "dtype": _FP8_CACHE if fp8 else _name(dtype),
-        "bytes_per_token": 2 * config.kv_heads * bytes_per_head,
+        "dtype": _FP8_CACHE if fp8 else _name(storage.dtype),
+        "bytes_per_token": page_bytes // PAGE_SIZE,
         "layers": layers,
     }
 
@@ -179,7 +182,7 @@ def _row(label: str, text: str) -> str:
 
 def _condensed(modules: list[str]) -> str:
     """Module names without their repetition: `q_proj, k_proj in layers 0-31; lm_head`."""
-    matches = [(re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module), module) for module in modules]
+    matches = [(re.search(_LAYER, module), module) for module in modules]
     kinds = ((_kind(match[2]), int(match[1])) for match, _ in matches if match)
     layers_of = _grouped(dict.fromkeys(kinds))
     kinds_in = _grouped((_ranges(layers), kind) for kind, layers in layers_of.items())

@@ -9,12 +9,13 @@ from torch import Tensor
 from fp8.matmul.routing import Routing
 from fp8.numbers.product import Product
 from fp8.numbers.scale_search import covering_scale
-from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_loaders.progress import Track
 from fp8_loaders.weights import KvScales
 from fp8_server.engine.run.runner import running_on
-from fp8_server.model.config import DecoderConfig
+from fp8_server.model.blocks.projection import Execution
+from fp8_server.model.blocks.weights import LinearGroup
 from fp8_server.model.placement import resolve_dtype
+from fp8_server.model.planning import PlannedModel
 from fp8_server.quality.layerwise import LayerwiseRun
 
 # Other text goes past the calibration's largest value. Room above it costs a float format only its smallest values.
@@ -26,41 +27,46 @@ class Calibration(NamedTuple):
     kv_scales: dict[str, KvScales]
 
 
-def calibrate(
-    plan: LoadPlan, config: DecoderConfig, windows: Sequence[list[int]], device: torch.device, track: Track
-) -> Calibration:
+def calibrate(model: PlannedModel, windows: Sequence[list[int]], device: torch.device, track: Track) -> Calibration:
+    architecture = model.architecture
     # Most CPUs multiply float32 several times faster than 16 bits, and one layer has room for it.
-    dtype = torch.float32 if device.type == "cpu" else resolve_dtype("auto", config)
-    peaks = _Peaks(config.experts.count if config.experts else 0)
+    dtype = torch.float32 if device.type == "cpu" else resolve_dtype("auto", architecture)
+    found = Calibration({}, {})
     with running_on(device):
-        run = LayerwiseRun(plan, config, windows, device, dtype)
-        for index in track(range(config.layers), "Calibrating"):
+        run = LayerwiseRun(model, windows, Execution(device, dtype))
+        for index in track(range(len(architecture.layers)), "Calibrating"):
+            peaks = _Peaks()
             run.advance(index, peaks)
-    input_scales = {
-        part.module: _scale(peak if part.expert is None else _expert_peak(peak, part.expert), part.module)
-        for group, peak in peaks.inputs.items()
-        for product in plan.linears[group]
-        for part in product.parts
-    }
-    kv_scales = {
-        name: KvScales(_scale(peak, name), _scale(peaks.values[name], name)) for name, peak in peaks.keys.items()
-    }
-    return Calibration(input_scales, kv_scales)
+            peaks.add_scales(architecture.prefix(index), found)
+    return found
 
 
 class _Peaks:
-    def __init__(self, experts: int) -> None:
-        self._experts = experts
+    """The largest values that one layer has seen."""
+
+    def __init__(self) -> None:
+        self.groups: dict[str, LinearGroup] = {}
         self.inputs: dict[str, Tensor] = {}
         self.keys: dict[str, Tensor] = {}
         self.values: dict[str, Tensor] = {}
 
-    def see_product(self, group: str, x: Tensor, result: Product, routing: Routing | None) -> None:
+    def add_scales(self, prefix: str, found: Calibration) -> None:
+        for name, peak in self.inputs.items():
+            for linear in self.groups[name].members:
+                own = peak if linear.expert is None else _expert_peak(peak, linear.expert)
+                found.input_scales[prefix + linear.module] = _scale(own, prefix + linear.module)
+        for name, peak in self.keys.items():
+            module = prefix + name
+            found.kv_scales[module] = KvScales(_scale(peak, module), _scale(self.values[name], module))
+
+    def see_product(self, group: LinearGroup, x: Tensor, result: Product, routing: Routing | None) -> None:
+        self.groups[group.name] = group
         if routing is None:
-            _keep_largest(self.inputs, group, x)
+            _keep_largest(self.inputs, group.name, x)
             return
-        chosen, rows = routing.experts.view(-1).long(), x.abs().amax(1)
-        peaks = self.inputs.setdefault(group, x.new_zeros(self._experts))
+        chosen = routing.experts.view(-1).long()
+        rows = x.abs().amax(1)
+        peaks = self.inputs.setdefault(group.name, x.new_zeros(1 + max(each.expert or 0 for each in group.members)))
         peaks.scatter_reduce_(0, chosen, rows.repeat(len(chosen) // len(rows)), "amax")
 
     def see_cache(self, attention: str, keys: Tensor, values: Tensor) -> None:

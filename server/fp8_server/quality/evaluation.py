@@ -12,33 +12,22 @@ import torch
 from torch import Tensor
 
 from fp8.matmul.dispatch import require_backend_name
-from fp8_loaders.files.checkpoint import Checkpoint, open_checkpoint
+from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_loaders.memory import format_bytes
-from fp8_loaders.plan.load_plan import LoadPlan, plan_load
 from fp8_loaders.progress import Track, untracked
 from fp8_server.engine.options import EngineOptions
 from fp8_server.llm import LLM
-from fp8_server.model.config import DecoderConfig, read_config
-from fp8_server.model.layout import decoder_layout
+from fp8_server.model.architecture import Architecture
+from fp8_server.model.blocks.projection import Execution
 from fp8_server.model.placement import resolve_device, resolve_dtype
+from fp8_server.model.planning import PlannedModel, plan_model
 from fp8_server.model.summary import uses_fp8_cache
-from fp8_server.quality.diagnosis import Serving, diagnose
+from fp8_server.quality.diagnosis import diagnose
 from fp8_server.quality.divergence import Divergence
 from fp8_server.quality.windows import TextSample, read_windows
 
 REPORT_VERSION = 1
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "layers",
-    "heads",
-    "kv_heads",
-    "head_size",
-    "fused_on_disk",
-    "experts",
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +43,14 @@ def evaluate_checkpoint(options: EvaluateOptions, track: Track = untracked) -> d
     served = options.served
     require_backend_name(served.backend)
     device = resolve_device(served.device)
-    plan, config = _plan(open_checkpoint(served.model_id, revision=served.revision), served.quantize)
-    reference, reference_config = _plan(open_checkpoint(options.reference, revision=options.reference_revision), None)
-    _require_comparable(plan, config, reference, reference_config)
-    dtype, fp8_cache = resolve_dtype(served.dtype, config, device), uses_fp8_cache(plan, served.kv_cache_dtype)
-    text = replace(options.text, window=min(options.text.window, config.context_length))
-    windows = read_windows(text, reference.checkpoint.folder, reference_config, spread=False)
+    model = plan_model(open_checkpoint(served.model_id, revision=served.revision), served.quantize)
+    reference = plan_model(open_checkpoint(options.reference, revision=options.reference_revision))
+    _require_comparable(model, reference)
+    architecture, plan, _ = model
+    dtype = resolve_dtype(served.dtype, architecture, device)
+    fp8_cache = uses_fp8_cache(plan, served.kv_cache_dtype)
+    text = replace(options.text, window=min(options.text.window, architecture.context_length))
+    windows = read_windows(text, reference.plan.checkpoint.folder, reference.architecture, spread=False)
 
     # Each run adds one kind of rounding to those before it.
     served = replace(served, dtype=str(dtype).removeprefix("torch."))
@@ -69,13 +60,14 @@ def evaluate_checkpoint(options: EvaluateOptions, track: Track = untracked) -> d
     if fp8_cache:
         runs["kv_cache"] = served
     exact = replace(runs["weights"], model_id=options.reference, revision=options.reference_revision, quantize=None)
-    divergences = _compare(exact, runs, windows, config.vocab_size, device, track)
-    serving = Serving(device, dtype, served.backend, served.weight_only, fp8_cache)
-    diagnosis = diagnose(plan, reference, reference_config, windows, serving, track)
+    divergences = _compare(exact, runs, windows, architecture.vocab_size, device, track)
+    execution = Execution(device, dtype, served.backend, served.weight_only)
+    diagnosis = diagnose(model, reference, windows, execution, fp8_cache, track)
 
     stages: list[dict[str, Any]] = []
     for name, divergence in divergences.items():
-        figures, before = divergence.figures(), stages[-1]["mean_kl"] if stages else 0.0
+        figures = divergence.figures()
+        before = stages[-1]["mean_kl"] if stages else 0.0
         stages.append({"rounds": name, **figures, "added_kl": figures["mean_kl"] - before})
     return {
         "version": REPORT_VERSION,
@@ -95,20 +87,25 @@ def evaluate_checkpoint(options: EvaluateOptions, track: Track = untracked) -> d
     }
 
 
-def _plan(checkpoint: Checkpoint, quantize: str | None) -> tuple[LoadPlan, DecoderConfig]:
-    config = read_config(checkpoint.config)
-    return plan_load(checkpoint, decoder_layout(config), quantize=quantize), config
+def _sizes(architecture: Architecture) -> dict[str, object]:
+    sizes: dict[str, object] = {"vocab_size": architecture.vocab_size, "hidden_size": architecture.hidden_size}
+    sizes["layers"] = len(architecture.layers)
+    for prefix, group in architecture.linears():
+        for linear in group.members if prefix else ():
+            name = prefix.removeprefix(f"{architecture.body}.") + linear.module
+            sizes[f"the shape of {name}"] = [linear.out_features, linear.inputs.total]
+    return sizes
 
 
-def _require_comparable(
-    plan: LoadPlan, config: DecoderConfig, reference: LoadPlan, reference_config: DecoderConfig
-) -> None:
+def _require_comparable(model: PlannedModel, reference_model: PlannedModel) -> None:
+    plan, reference = model.plan, reference_model.plan
     name, reference_name = plan.checkpoint.name, reference.checkpoint.name
     cure = f"Name the 16-bit model that {name} was made from."
     if any(product.scheme for product in reference.products()):
         raise ValueError(f"The reference, {reference_name}, is FP8 itself. {cure}")
-    for size in _SIZES:
-        if (ours := getattr(config, size)) != (theirs := getattr(reference_config, size)):
+    sizes, reference_sizes = _sizes(model.architecture), _sizes(reference_model.architecture)
+    for size in sizes | reference_sizes:
+        if (ours := sizes.get(size)) != (theirs := reference_sizes.get(size)):
             raise ValueError(
                 f"The two models differ: {size} is {ours} in {name}, but {theirs} in {reference_name}. {cure}"
             )
@@ -129,7 +126,8 @@ def _compare(
     track: Track,
 ) -> dict[str, Divergence]:
     """The reference's logits wait on disk: with a large vocabulary, they take half a megabyte a token."""
-    scratch, needed = Path(tempfile.gettempdir()), sum(map(len, windows)) * vocab_size * 4
+    scratch = Path(tempfile.gettempdir())
+    needed = sum(map(len, windows)) * vocab_size * 4
     cure = "Lower --max-tokens, or set TMPDIR to a folder with more room."
     if needed > (free := shutil.disk_usage(scratch).free):
         raise ValueError(

@@ -12,11 +12,9 @@ from fp8_loaders.export.stream import least_bytes, write_plan
 from fp8_loaders.export.writer import SHARD_BYTES, CheckpointWriter
 from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.memory import format_bytes
-from fp8_loaders.plan.load_plan import plan_load
 from fp8_loaders.progress import Track, untracked
-from fp8_server.model.config import read_config
-from fp8_server.model.layout import decoder_layout
 from fp8_server.model.placement import resolve_device
+from fp8_server.model.planning import plan_model
 from fp8_server.quality.calibration import Calibration, calibrate
 from fp8_server.quality.windows import TextSample, read_windows
 
@@ -45,15 +43,14 @@ class Written(NamedTuple):
 
 def quantize_checkpoint(options: QuantizeOptions, track: Track = untracked) -> Written:
     _check_calibration(options)
-    device, sample = resolve_device(options.device), options.calibration
+    device = resolve_device(options.device)
+    sample = options.calibration
     checkpoint = open_checkpoint(options.model, revision=options.revision)
-    config = read_config(checkpoint.config)
-    layout = decoder_layout(config)
-    stored = plan_load(checkpoint, layout)
-    plan = apply_recipe(stored, options.scheme, options.ignore)
+    model = plan_model(checkpoint)
+    plan = apply_recipe(model.plan, options.scheme, options.ignore)
     if not options.kv_scales:
-        require_kv_scales_for_all_or_none(plan, list(layout.attentions))
-    windows = read_windows(sample, checkpoint.folder, config, spread=True) if sample else []
+        require_kv_scales_for_all_or_none(plan, list(model.architecture.kv_states()))
+    windows = read_windows(sample, checkpoint.folder, model.architecture, spread=True) if sample else []
 
     inputs = [checkpoint.folder, *([sample.path] if sample else [])]
     with staged_folder(options.out, overwrite=options.overwrite, inputs=inputs) as folder:
@@ -65,7 +62,7 @@ def quantize_checkpoint(options: QuantizeOptions, track: Track = untracked) -> W
         for caveat in caveats(plan):
             logger.warning("%s", caveat)
         plan.fetch_weights()  # Now, so that the hub's progress bars and ours take turns.
-        found = calibrate(stored, config, windows, device, track) if windows else Calibration({}, {})
+        found = calibrate(model, windows, device, track) if windows else Calibration({}, {})
         writer = CheckpointWriter(folder, options.shard_bytes)
         write_plan(plan, writer, device, found.input_scales, found.kv_scales if options.kv_scales else {}, track)
     fp8_layers = sum(len(product.parts) for product in plan.products() if product.scheme)
@@ -73,7 +70,8 @@ def quantize_checkpoint(options: QuantizeOptions, track: Track = untracked) -> W
 
 
 def _check_calibration(options: QuantizeOptions) -> None:
-    needed_by = "--scheme static" if options.scheme == "static" else "--kv-scales" if options.kv_scales else None
+    needs = {"--scheme static": options.scheme == "static", "--kv-scales": options.kv_scales}
+    needed_by = next((flag for flag, given in needs.items() if given), None)
     if needed_by and not options.calibration:
         raise ValueError(
             f"{needed_by} needs text to calibrate on. Pass --calibration FILE, with text like your users'."

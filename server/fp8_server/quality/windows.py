@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from fp8_loaders.files.tokenizer import load_tokenizer
-from fp8_server.model.config import DecoderConfig
+from fp8_server.model.architecture import Architecture
 from fp8_server.quality.documents import Document, read_documents
 from fp8_server.text.templates import ChatTemplates
 
@@ -25,15 +25,19 @@ class TextSample:
     max_tokens: int
 
 
-def read_windows(sample: TextSample, model_folder: Path, config: DecoderConfig, *, spread: bool) -> list[list[int]]:
+def read_windows(
+    sample: TextSample, model_folder: Path, architecture: Architecture, *, spread: bool
+) -> list[list[int]]:
     """The file's first tokens, or with `spread` a fixed random choice from all over it. No window spans documents."""
-    tokenizer, window = load_tokenizer(model_folder), min(sample.window, config.context_length)
+    tokenizer = load_tokenizer(model_folder)
+    window = min(sample.window, architecture.context_length)
     length = window * _CHARACTERS_PER_TOKEN if spread else _PASSAGE_CHARACTERS
     documents = read_documents(sample.path, ChatTemplates(model_folder))
     passages = [passage for document in documents for passage in _passages(document, length)]
     if spread:
         random.Random(0).shuffle(passages)
-    windows, left = [], sample.max_tokens
+    windows = []
+    left = sample.max_tokens
     for ids in (ids for passage in passages for ids in _windows(passage, tokenizer, window)):
         if len(ids) > 1:  # One token alone predicts nothing.
             windows.append(ids[:left])
@@ -41,16 +45,17 @@ def read_windows(sample: TextSample, model_folder: Path, config: DecoderConfig, 
                 break
     if not windows:
         raise ValueError(f"{sample.path} holds no two tokens in a row. Give it more text.")
-    if (largest := max(map(max, windows))) >= config.vocab_size:
+    if (largest := max(map(max, windows))) >= architecture.vocab_size:
         raise ValueError(
-            f"The tokenizer gives token {largest}, but the model has {config.vocab_size} tokens. "
+            f"The tokenizer gives token {largest}, but the model has {architecture.vocab_size} tokens. "
             "Check that both are of the same model."
         )
     return windows
 
 
 def _passages(document: Document, length: int) -> Iterator[Document]:
-    text, start = document.text, 0
+    text = document.text
+    start = 0
     while not document.is_chat and len(text) - start > length:
         # Before a space, which tokenizers join to the next word.
         space = text.rfind(" ", start + length // 2, start + length)

@@ -68,12 +68,12 @@ def exact_attention(queries, cache, spans, window):
 
 def assert_attends_right(ops, cache, spans, group, window=None, padding=0, query_size=1.0):
     device = cache.keys.device
-    batch = batch_of(spans, cache.kv_heads, device, padding)
+    batch = batch_of(spans, cache.kv_heads, device, padding, window)
     real = batch.slots >= 0
     queries = (randn(len(real), cache.kv_heads * group, cache.head_size) * query_size).to(device, KERNEL_DTYPE)
     queries[~real] = torch.nan
 
-    result = ops.attend(queries, cache, batch, window, None)
+    result = ops.attend(queries, cache, batch, None)
 
     lengths = [span.length for span in spans]
     wanted = exact_attention(queries[real], cache, spans, window)
@@ -117,7 +117,7 @@ def test_attention_rounds_its_result_for_the_next_product(granularity, heads, si
     stored = torch.full((1, 1), 0.002, device=device) if granularity == "tensor" else None
     rounding = Rounding(granularity, E4M3, 448.0, stored)
 
-    actual = attention_kernel.attend(queries, cache, batch, None, rounding)
+    actual = attention_kernel.attend(queries, cache, batch, rounding)
 
     wanted = rounding.apply(exact_attention(queries, cache, spans, None))
     torch.testing.assert_close(actual.scale, wanted.scale, rtol=0.008, atol=0)  # Two bfloat16 roundings.
@@ -130,7 +130,10 @@ def test_attention_rounds_its_result_for_the_next_product(granularity, heads, si
 )
 def test_rope_and_append_write_what_the_reference_writes_and_nothing_else(kind, heads, kv_heads, size, device):
     spans, pages = scattered_spans([(33, 1), (28, 6)])
-    batch, rotary = batch_of(spans, kv_heads, device, padding=1), random_rotary(40, size, device)
+    batch, rotary = (
+        batch_of(spans, kv_heads, device, padding=1),
+        random_rotary(40, size, device, query_gains=size == 80),
+    )
     cols = (heads + 2 * kv_heads) * size
     qkv = Product(randn(2, 8, cols).to(device) * 9, randn(8, 1).to(device), randn(cols, 1).to(device))
     norms = tuple(Norm(randn(size, seed=s).to(device, KERNEL_DTYPE), 0.5) for s in (1, 2)) if size % 64 == 0 else None

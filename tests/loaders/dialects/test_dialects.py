@@ -16,8 +16,7 @@ from fp8_loaders.dialects.description import Dialect
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.plan.load_plan import plan_load
-from fp8_server.model.config import read_config
-from fp8_server.model.layout import decoder_layout
+from fp8_server.model.families import read_config
 from loading import plan_of, refusal
 
 GROUP = "config_groups/group_0"
@@ -210,4 +209,4 @@ def test_any_value_under_any_config_key_is_accepted_or_refused_but_never_a_crash
     put(config, data.draw(st.sampled_from(key_paths(name))), junk)
 
     with suppress(CheckpointError):
-        plan_load(replace(checkpoint, config=config), decoder_layout(read_config(config)))
+        plan_load(replace(checkpoint, config=config), read_config(config).layout())

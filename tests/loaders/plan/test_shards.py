@@ -11,10 +11,10 @@ from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.load import load_weights
 from fp8_loaders.plan.layout import LinearSlot, ModelLayout
 from fp8_loaders.plan.load_plan import plan_load
-from fp8_loaders.plan.shards import Cut, cut_plan
-from fp8_server.model.config import read_config
-from fp8_server.model.sharding import shard
-from loading import plan_of, raw, weights_of
+from fp8_loaders.plan.shards import Slice, shard_plan
+from fp8_server.model.blocks.weights import Shard
+from fp8_server.model.planning import plan_model, shard_model
+from loading import raw, weights_of
 from numerics import randn
 
 CPU = torch.device("cpu")
@@ -30,8 +30,8 @@ def planned(folder, tensors, config="{}", quantize=None):
 def slices(plan, axis, width, ranks):
     for rank in range(ranks):
         share = range(rank * width // ranks, (rank + 1) * width // ranks)
-        cut = Cut(columns=share) if axis else Cut((share,))
-        yield load_weights(cut_plan(plan, {"w": cut}, range(0)), CPU, torch.float32).linears["w"][0]
+        cut = Slice(columns=share) if axis else Slice((share,))
+        yield load_weights(shard_plan(plan, {"w": cut}, {}), CPU, torch.float32).linears["w"][0]
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -68,11 +68,11 @@ def test_a_16_bit_weight_is_cut_and_quantized_as_if_whole(tmp_path, monkeypatch,
 
 def test_with_fewer_kv_heads_than_ranks_scales_follow_the_repeated_heads():
     folder, layer = CHECKPOINTS / "ct-w8a16-kv-head", "model.layers.0"
-    plan, whole = plan_of(folder), weights_of(folder)
+    model, whole = plan_model(open_checkpoint(folder)), weights_of(folder)
     queries, keys, values = whole.linears[f"{layer}.qkv"][0].weight.dequantize().split([256, 128, 128])
 
     for rank, head in enumerate([0, 0, 1, 1]):
-        part = load_weights(shard(plan, read_config(plan.checkpoint.config), rank, 4)[0], CPU, torch.float32)
+        part = load_weights(shard_model(model, Shard(rank, 4)).plan, CPU, torch.float32)
 
         wanted = torch.cat((queries.chunk(4)[rank], keys.chunk(2)[head], values.chunk(2)[head]))
         assert torch.equal(part.linears[f"{layer}.qkv"][0].weight.dequantize(), wanted)
@@ -82,7 +82,7 @@ def test_with_fewer_kv_heads_than_ranks_scales_follow_the_repeated_heads():
 
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_an_impossible_split_is_refused_with_the_counts_that_work(ranks):
-    plan = plan_of(CHECKPOINTS / "ct-block")
+    model = plan_model(open_checkpoint(CHECKPOINTS / "ct-block"))
 
     with pytest.raises(ValueError, match=rf"among {ranks} ranks\. Set --num-shard to one of 1, 2, 4\."):
-        shard(plan, read_config(plan.checkpoint.config), 0, ranks)
+        shard_model(model, Shard(0, ranks))

@@ -9,12 +9,21 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, LlamaForCausalLM
 
-from checkpoints import CHECKPOINTS, EXPERT_NAMES, FULL_LIMIT, WEIGHT_ONLY_LIMIT, expected, relative_error
+from checkpoints import (
+    CHECKPOINTS,
+    EXPERT_NAMES,
+    FAMILY_LIMITS,
+    FAMILY_NAMES,
+    FULL_LIMIT,
+    WEIGHT_ONLY_LIMIT,
+    expected,
+    relative_error,
+)
 from fp8_server.engine.messages import Request
 from fp8_server.engine.options import EngineOptions
-from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.run.runner import running_on
 from fp8_server.engine.schedule.sequence import Sequence
+from fp8_server.engine.workers.start import start_engine
 from numerics import GPUS, ON_GPU, nearest
 
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float32
@@ -26,7 +35,7 @@ BACKENDS = [*OWN_BACKENDS, pytest.param("auto", marks=ON_GPU), pytest.param("sca
 
 def assert_logits_within(limit, wanted, folder, token_ids, **options):
     dtype = str(DTYPE).removeprefix("torch.")
-    engine = Engine(EngineOptions(str(folder), dtype=dtype, max_batch_size=64, prefix_caching=False, **options))
+    engine = start_engine(EngineOptions(str(folder), dtype=dtype, max_batch_size=64, prefix_caching=False, **options))
     prefill = engine.logits(token_ids)
     assert relative_error(prefill, wanted) < limit
     for batch in (1, 7, 64) if torch.cuda.is_available() else (1, 3):
@@ -43,7 +52,7 @@ def decoded(engine, token_ids, batch):
         scheduler.add(sequence)
     for following in [*token_ids[1:], 0]:
         with running_on(runner.decoder.device):
-            steps.append(runner.decoder.logits(runner.run(scheduler.schedule()).drawing))
+            steps.append(runner.decoder.logits(runner.run(scheduler.schedule().plan).drawing))
         for sequence in sequences:
             sequence.tokens.append(following)
     for sequence in sequences:
@@ -81,6 +90,33 @@ def test_experts_meet_the_full_limit(name, backend):
     token_ids = wanted["input_ids"].tolist()
 
     assert_logits_within(FULL_LIMIT[DTYPE], wanted["logits"], CHECKPOINTS / name, token_ids, backend=backend)
+
+
+@pytest.mark.parametrize("name", FAMILY_NAMES)
+@pytest.mark.parametrize("weight_only", [True, False])
+def test_newer_families_meet_both_limits(name, weight_only):
+    wanted = expected(name)
+    limit = FAMILY_LIMITS[DTYPE][weight_only]
+    logits = wanted["logits_weight_only" if weight_only else "logits"]
+
+    assert_logits_within(limit, logits, CHECKPOINTS / name, wanted["input_ids"].tolist(), weight_only=weight_only)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_logits_move_the_way_that_rounding_activations_moves_them(name, backend):
+    """In bfloat16, noise is as large as rounding's effect, so no distance tells them apart. Its direction does."""
+    wanted = expected(name)
+    token_ids = wanted["input_ids"].tolist()
+    effect = (wanted["logits"] - wanted["logits_weight_only"]).flatten()
+
+    def shares(**options):
+        engine = start_engine(EngineOptions(str(CHECKPOINTS / name), dtype="bfloat16", max_batch_size=1, **options))
+        both = (engine.logits(token_ids), decoded(engine, token_ids, 1)[0])
+        return [(logits - wanted["logits_weight_only"]).flatten().dot(effect) / effect.dot(effect) for logits in both]
+
+    print(shares(backend=backend), shares(weight_only=True))
+    assert min(shares(backend=backend)) > 0.3 > max(shares(weight_only=True))
 
 
 def rounded_input(scale, module, args):

@@ -1,13 +1,16 @@
 """config.json is read as transformers reads it, and what the decoder lacks is refused by name."""
 
 import re
+from contextlib import suppress
 
 import pytest
 import torch
 from transformers import AutoConfig
 
-from fp8_loaders.errors import CheckpointError
-from fp8_server.model.config import read_config
+from fp8_loaders.errors import CheckpointError, Problems
+from fp8_server.model.blocks.rope import Rope, Scaling
+from fp8_server.model.families import FAMILIES, WRAPPERS, read_config
+from fp8_server.model.families.config import ModelConfig
 from fp8_server.model.placement import resolve_device, resolve_dtype
 
 SMALL = {
@@ -43,7 +46,7 @@ def test_transformers_4_and_5_spellings_read_the_same():
     config = read_config(SMALL | old)
 
     assert config == read_config(SMALL | new)
-    assert (config.rope, config.dtype) == (new["rope_parameters"], "float16")
+    assert (config.layers[0][0].block.rope, config.dtype) == (Rope(64, 5e5, Scaling.LINEAR, 2.0), "float16")
 
 
 def test_yarn_added_to_a_config_lengthens_its_context():
@@ -70,6 +73,11 @@ def test_yarn_added_to_a_config_lengthens_its_context():
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "Dual chunk"),
+        ({"kv_lora_rank": 512}, "kv_lora_rank is 512. Latent attention"),
+        ({"rotary_dim": 32}, "rotary_dim is 32"),
+        ({"num_local_experts": 8}, "A mixture of experts"),
+        ({"rope_scaling": {"rope_type": "default", "mrope_section": [1, 2]}}, "rope_scaling.mrope_section"),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"is_causal": False}, "is_causal"),
         ({"layer_types": ["linear_attention"] * 30}, "layer_types"),
         ({"head_dim": 63}, "is 63"),
@@ -82,6 +90,32 @@ def test_yarn_added_to_a_config_lengthens_its_context():
 def test_what_the_decoder_lacks_is_refused_by_name(change, named):
     with pytest.raises(CheckpointError, match=re.escape(named)):
         read_config(SMALL | change)
+
+
+def test_a_key_that_nobody_knows_is_a_warning_and_one_that_is_switched_off_is_nothing():
+    unknown = {"frobnicate": 3, "rope_scaling": {"type": "linear", "factor": 2, "wobble": 1}}
+
+    first, second = read_config(SMALL | unknown).warnings
+
+    assert "config.json: frobnicate is not a key" in first
+    assert "config.json: rope_scaling.wobble is not a key" in second
+    assert read_config(SMALL | {"kv_lora_rank": None, "rope_interleaved": False, "use_cache": True}).warnings == ()
+
+
+@pytest.mark.parametrize("model_type", [*FAMILIES, *WRAPPERS])
+def test_all_keys_that_transformers_writes_are_accounted_for(model_type):
+    assert read_config(AutoConfig.for_model(model_type).to_dict()).warnings == ()
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_key_that_one_family_computes_with_is_never_just_a_warning_in_another(model_type):
+    values = AutoConfig.for_model(model_type).to_dict()
+    config = ModelConfig(values, "", Problems())
+    FAMILIES[model_type].describe(config.with_defaults(FAMILIES[model_type].defaults))
+
+    for key in config.read:
+        with suppress(CheckpointError):
+            assert read_config({key: values.get(key) or 1} | SMALL).warnings == ()
 
 
 def test_several_unsupported_features_are_named_together():

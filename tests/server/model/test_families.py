@@ -10,6 +10,12 @@ from fp8_server import LLM
 
 IDS = torch.randint(0, 256, (48,), generator=torch.Generator().manual_seed(0))
 SHORT = {"original_max_position_embeddings": 32}
+MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "factor": 8.0,
+    "original_max_position_embeddings": 16,
+    "llama_4_scaling_beta": 0.3,
+}
 FAMILIES = {
     "llama-tied": ("llama", {"tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4, "head_dim": 32}),
@@ -28,6 +34,7 @@ FAMILIES = {
         },
     ),
     "mistral": ("mistral", {"sliding_window": 9}),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": MINISTRAL_ROPE}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "phi3": ("phi3", {"sliding_window": 20}),
@@ -89,3 +96,14 @@ def test_every_family_applies_stored_kv_scales(tmp_path, device, name):
 
     assert relative_error(served_logits(draft.save(tmp_path / "scaled"), device), wanted) < 0.01  # A few codes flip.
     assert relative_error(model(IDS[None]).logits[0], wanted) > 0.1
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2"])
+def test_pages_that_slid_out_of_a_window_are_reused_and_never_missed(tmp_path, device, name):
+    model = build(name)
+    draft_of(model, tmp_path / "model")
+    ids = torch.cat((IDS, IDS.flip(0), IDS))[:120]
+    dtype = "float32" if device.type == "cpu" else "float16"
+
+    with LLM(tmp_path / "model", device=device, dtype=dtype, max_batch_prefill_tokens=7, max_batch_size=1) as llm:
+        assert relative_error(llm.logits(ids.tolist()), model(ids[None]).logits[0]) < limit(device)

@@ -7,8 +7,8 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from fp8_server.model.config import read_config
-from fp8_server.model.rope import rotary_table
+from fp8_server.model.blocks.rope import rotary_tables
+from fp8_server.model.families import read_config
 
 POSITIONS = 2048
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -38,7 +38,8 @@ def test_the_table_matches_transformers(scaling, head_size):
     theirs = LlamaRotaryEmbedding(LlamaConfig(**copy.deepcopy(config)))
     cos, sin = theirs(torch.zeros(1), torch.arange(POSITIONS)[None])
 
-    table = rotary_table(read_config(config | {"model_type": "llama"}), POSITIONS)
+    rope = read_config(config | {"model_type": "llama"}).layers[0][0].block.rope
+    table = rotary_tables(rope, POSITIONS, torch.device("cpu")).table
 
     wanted = torch.cat((cos[0, :, : head_size // 2], sin[0, :, : head_size // 2]), dim=1)
     torch.testing.assert_close(table, wanted, rtol=0, atol=POSITIONS * 2**-23)  # A frequency's last bit, that far out.

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
-from fp8_server.model.config import read_config
+from fp8_server.model.families import read_config
 from fp8_server.quality.windows import TextSample, read_windows
 from quality import BASE
 

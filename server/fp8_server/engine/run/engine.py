@@ -2,22 +2,22 @@
 
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8_server.engine.messages import Failure, FinishReason, Logprobs, Request, StepReport, Token
-from fp8_server.engine.options import EngineOptions
+from fp8_server.engine.options import EngineInfo
 from fp8_server.engine.run.grammar import GrammarError, Grammars, Matcher
 from fp8_server.engine.run.memory import SCORED_ROWS_AT_ONCE
-from fp8_server.engine.run.runner import running_on
+from fp8_server.engine.run.runner import Runner, running_on
 from fp8_server.engine.run.step import Step
-from fp8_server.engine.schedule.pages import PagePool
+from fp8_server.engine.schedule.scheduler import Scheduler
 from fp8_server.engine.schedule.sequence import Sequence
-from fp8_server.engine.workers.start import start
 
 NOT_FINITE = (
     "The model's scores for the next token are not finite. Check the checkpoint, and try --dtype bfloat16 if it runs "
@@ -28,8 +28,14 @@ NOT_FINITE = (
 class Engine:
     """Token ids in, token ids out. Call `step` while `has_work`, from one thread."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        self.info, self._runner, self._scheduler = start(options)
+    def __init__(
+        self, info: EngineInfo, runner: Runner, scheduler: Scheduler, on_close: Callable[[], None] | None = None
+    ) -> None:
+        self.info = info
+        self._runner = runner
+        self._scheduler = scheduler
+        self._on_close = on_close
+        self._matchers: dict[Sequence, Matcher] = {}
         self._grammars = Grammars(self.info.folder, self.info.vocab_size, self.info.eos_token_ids)
         self._sequences: dict[int, Sequence] = {}
         self._compiling: dict[int, Future[Matcher]] = {}
@@ -70,30 +76,33 @@ class Engine:
         failures: list[Failure] = []
         self._unreported_abort = False
         self._admit_compiled(failures)
-        chunks = self._scheduler.schedule()
-        started = [chunk.sequence for chunk in chunks if not chunk.sequence.started]
+        scheduled = self._scheduler.schedule()
+        started = [sequence for sequence in scheduled.sequences if not sequence.started]
         for sequence in started:
             sequence.started = True
-        finished, self._launched = self._launched, Step(self._runner, chunks) if chunks else None
+        finished = self._launched
+        self._launched = Step(self._runner, scheduled) if scheduled.sequences else None
+        method: Literal["prefill", "decode"] | None = None
         seconds = 0.0
         if finished is not None:
             for sequence, token, logprobs in finished.read():
                 if not sequence.ended:
                     self._accept(sequence, token, logprobs, tokens, failures)
             now = time.perf_counter()
-            seconds, self._last_read_at = now - max(finished.launched_at, self._last_read_at), now
+            method = "prefill" if finished.holds_prompt else "decode"
+            seconds = now - max(finished.launched_at, self._last_read_at)
+            self._last_read_at = now
         if self._launched is not None:
             self._launched.launch_sampling(self._allowed_tokens(self._launched.drawing, failures))
-        pool = self._scheduler.pool
         return StepReport(
             tokens,
             failures,
             started=[sequence.request.id for sequence in started],
-            method=None if finished is None else "prefill" if finished.holds_prompt else "decode",
+            method=method,
             seconds=seconds,
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting) + len(self._compiling),
-            held_tokens=(pool.count - pool.available) * PAGE_SIZE,
+            held_tokens=self._scheduler.cache.held_tokens,
         )
 
     def logits(self, token_ids: list[int]) -> Tensor:
@@ -106,7 +115,7 @@ class Engine:
         try:
             while sequence.cached < len(token_ids):
                 with running_on(self._runner.decoder.device):
-                    hidden = self._runner.run(self._scheduler.schedule())
+                    hidden = self._runner.run(self._scheduler.schedule().plan)
                     blocks = torch.cat((hidden.scoring, hidden.drawing)).split(SCORED_ROWS_AT_ONCE)
                     pieces += [self._runner.decoder.logits(block).cpu() for block in blocks]
             self._end(sequence)
@@ -119,13 +128,14 @@ class Engine:
         if self.has_work:
             for sequence in list(self._sequences.values()):
                 self._end(sequence)
-            self._launched, self._unreported_abort = None, False
-            self._scheduler.pool = PagePool(self._scheduler.pool.count)
+            self._launched = None
+            self._unreported_abort = False
+            self._scheduler.cache.clear()
 
     def close(self) -> None:
         self._grammars.close()
-        if self._runner.world:
-            self._runner.world.announce(None)
+        if self._on_close:
+            self._on_close()
 
     def _check_tokens(self, token_ids: list[int], most: int) -> None:
         if not 0 < len(token_ids) <= most:
@@ -140,7 +150,7 @@ class Engine:
         for request_id in [request_id for request_id, future in self._compiling.items() if future.done()]:
             sequence = self._sequences[request_id]
             try:
-                sequence.matcher = self._compiling.pop(request_id).result()
+                self._matchers[sequence] = self._compiling.pop(request_id).result()
             except GrammarError as error:
                 self._fail(sequence, str(error), failures)
             else:
@@ -149,9 +159,9 @@ class Engine:
     def _allowed_tokens(self, sequences: list[Sequence], failures: list[Failure]) -> dict[int, np.ndarray]:
         allowed = {}
         for row, sequence in enumerate(sequences):
-            if sequence.matcher is not None and not sequence.ended:
+            if matcher := self._matchers.get(sequence):
                 try:
-                    allowed[row] = sequence.matcher.allowed()
+                    allowed[row] = matcher.allowed()
                 except GrammarError as error:
                     self._fail(sequence, str(error), failures)
         return allowed
@@ -165,15 +175,16 @@ class Engine:
             self._fail(sequence, NOT_FINITE, failures)
             return
         sequence.tokens.append(token)
+        matcher = self._matchers.get(sequence)
         reason: FinishReason | None = None
         if len(sequence.tokens) >= sequence.limit:
             reason = "length"
         # A grammar allows nothing after its end, so there EOS cannot be ignored.
-        elif token in self.info.eos_token_ids and (not request.ignore_eos or sequence.matcher is not None):
+        elif token in self.info.eos_token_ids and (not request.ignore_eos or matcher is not None):
             reason = "eos_token"
-        elif sequence.matcher is not None:
+        elif matcher is not None:
             try:
-                sequence.matcher.accept(token)
+                matcher.accept(token)
             except GrammarError as error:
                 self._fail(sequence, str(error), failures)
                 return
@@ -188,6 +199,7 @@ class Engine:
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
         del self._sequences[sequence.request.id]
+        self._matchers.pop(sequence, None)
         if compiling := self._compiling.pop(sequence.request.id, None):
             compiling.cancel()
         self._scheduler.remove(sequence)

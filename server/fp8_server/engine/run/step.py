@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from collections.abc import Sequence as Many
 
 import numpy as np
 import torch
@@ -13,18 +12,19 @@ from fp8_server.engine.run.memory import SCORED_ROWS_AT_ONCE
 from fp8_server.engine.run.runner import Hidden, Runner
 from fp8_server.engine.run.sampling.logprobs import PendingLogprobs
 from fp8_server.engine.run.sampling.sampler import sample
-from fp8_server.engine.schedule.sequence import Chunk, Sequence
+from fp8_server.engine.schedule.scheduler import Scheduled
+from fp8_server.engine.schedule.sequence import Sequence
 
 
 class Step:
-    def __init__(self, runner: Runner, chunks: Many[Chunk]) -> None:
+    def __init__(self, runner: Runner, scheduled: Scheduled) -> None:
         """Launch the forward pass. It needs no token on the host, so the step before may still be running."""
         self.launched_at = time.perf_counter()
-        self._chunks = chunks
-        self.drawing = [chunk.sequence for chunk in chunks if chunk.draws]
-        self.holds_prompt = any(chunk.start < chunk.sequence.prompt_length for chunk in chunks)
+        self._chunks = list(zip(scheduled.sequences, scheduled.plan.chunks, strict=True))
+        self.drawing = [sequence for sequence, chunk in self._chunks if chunk.draws]
+        self.holds_prompt = any(chunk.start < sequence.prompt_length for sequence, chunk in self._chunks)
         self._runner = runner
-        self._hidden: Hidden = runner.run(chunks)
+        self._hidden: Hidden = runner.run(scheduled.plan)
         self._scores: list[tuple[Sequence, PendingLogprobs]] = []
         self._logprobs: PendingLogprobs | None = None
         self._tokens = torch.empty(0)
@@ -56,8 +56,10 @@ class Step:
             yield sequence, token, None if sequence.request.logprobs is None else next(logprobs)
 
     def _score_prompts(self) -> None:
-        decoder, row = self._runner.decoder, 0
-        for sequence, _, _, _, scored in self._chunks:
+        decoder = self._runner.decoder
+        row = 0
+        for sequence, chunk in self._chunks:
+            scored = chunk.scored
             # Logits for a whole long prompt would take more memory than the model.
             for first in range(scored.start, scored.stop, SCORED_ROWS_AT_ONCE):
                 count = min(SCORED_ROWS_AT_ONCE, scored.stop - first)

@@ -19,24 +19,23 @@ class PagePool:
     def available(self) -> int:
         return len(self._blank) + len(self._kept)
 
-    def find(self, digests: Iterable[bytes]) -> list[int]:
-        """The pages of the longest cached prefix."""
-        pages = []
-        for digest in digests:
-            if (page := self._page_of.get(digest)) is None:
-                break
-            pages.append(page)
-        return pages
+    def find(self, digest: bytes) -> int | None:
+        return self._page_of.get(digest)
 
-    def acquire(self, shared: list[int], fresh: int) -> list[int] | None:
-        """Hold the `shared` pages and `fresh` more, or hold nothing and return None."""
-        if fresh + sum(page in self._kept for page in shared) > self.available:
+    def share(self, digest: bytes) -> int:
+        """Hold a page that can be found."""
+        page = self._page_of[digest]
+        self._kept.pop(page, None)
+        self._holders[page] += 1
+        return page
+
+    def acquire(self, count: int) -> list[int] | None:
+        """Hold so many blank pages, or hold nothing and return None."""
+        if count > self.available:
             return None
-        for page in shared:
-            self._kept.pop(page, None)
-        pages = shared + [self._blank.pop() if self._blank else self._evict() for _ in range(fresh)]
+        pages = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
         for page in pages:
-            self._holders[page] += 1
+            self._holders[page] = 1
         return pages
 
     def publish(self, page: int, digest: bytes) -> None:

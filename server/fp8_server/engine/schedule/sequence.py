@@ -2,11 +2,9 @@
 
 import hashlib
 from array import array
-from typing import NamedTuple
 
 from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8_server.engine.messages import Logprobs, Request
-from fp8_server.engine.run.grammar import Matcher
 
 
 class Sequence:
@@ -17,13 +15,10 @@ class Sequence:
         self.limit = min(self.prompt_length + request.max_new_tokens, max_total_tokens)
         # While its newest token is known only to the device: that token's row in the step that drew it.
         self.awaited_row: int | None = None
-        self.pages = array("i")
         self.cached = 0  # Positions that are in the cache, or will be once the launched steps end.
-        self.published = 0  # Leading pages that were offered to the prefix cache.
         # Prompt positions whose logits are still wanted for scoring the token after them.
         self.unscored = range(0 if request.prompt_logprobs is None else self.prompt_length - 1)
         self.prompt_logprobs: list[Logprobs] = []
-        self.matcher: Matcher | None = None
         self.started = False
         self.ended = False
         self._digests: list[bytes] = []
@@ -40,13 +35,3 @@ class Sequence:
             # A collision would hand one user's context to another, so the hash is a cryptographic one.
             self._digests.append(hashlib.sha256(before + content).digest())
         return self._digests[:pages]
-
-
-class Chunk(NamedTuple):
-    """The tokens of one sequence that a step runs."""
-
-    sequence: Sequence
-    start: int
-    length: int
-    draws: bool  # Whether it reaches the sequence's end, and so yields a token.
-    scored: range  # Its positions that score the prompt.

@@ -30,9 +30,9 @@ _ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "
 
 
 def load_engine(options: EngineOptions) -> "Engine":
-    from fp8_server.engine.run.engine import Engine  # Brings torch, which only the engine's process needs.
+    from fp8_server.engine.workers.start import start_engine  # Brings torch, which only the engine's process needs.
 
-    return Engine(options)
+    return start_engine(options)
 
 
 class _Start(NamedTuple):

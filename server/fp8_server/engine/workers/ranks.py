@@ -1,4 +1,4 @@
-"""The processes that share one model. The first schedules and samples, and tells the others each forward pass."""
+"""The processes that share one model. The first schedules and samples, and tells the others each step's plan."""
 
 import hashlib
 import logging
@@ -6,16 +6,14 @@ import os
 import threading
 from array import array
 from collections.abc import Mapping
-from collections.abc import Sequence as Many
 from datetime import timedelta
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from fp8.ops.attention.batch import Span
 from fp8_server.engine.options import Rendezvous
-from fp8_server.model.collectives import Ranks
+from fp8_server.engine.schedule.plan import StepPlan
+from fp8_server.model.blocks.collectives import Collectives
 from fp8_server.model.placement import resolve_device
 
 logger = logging.getLogger(__name__)
@@ -24,15 +22,8 @@ HEARTBEAT_SECONDS = 0.5
 # A closed connection is noticed at once. This is for a machine that vanishes.
 SILENCE_LIMIT = timedelta(seconds=60)
 # Ranks may load and compile at different speeds. Waiting for a request has no limit.
-PATIENCE, FOREVER = timedelta(minutes=30), timedelta(days=3650)
-
-
-class Pass(NamedTuple):
-    """One run of the decoder, without its tokens."""
-
-    spans: Many[Span]
-    decode_rows: int
-    wanted: list[int] | None  # The rows whose hidden states are needed. None replays a graph, which gives all.
+PATIENCE = timedelta(minutes=30)
+FOREVER = timedelta(days=3650)
 
 
 def device_of(name: str, place: Rendezvous) -> torch.device:
@@ -45,7 +36,7 @@ def device_of(name: str, place: Rendezvous) -> torch.device:
     return torch.device("cuda", place.local_rank)
 
 
-class World:
+class RankGroup:
     """Joins the other ranks. If one of them dies, this process exits: a collective on a GPU would wait for ever."""
 
     def __init__(self, place: Rendezvous, device: torch.device, shares_gpu: bool, facts: Mapping[str, object]) -> None:
@@ -53,7 +44,7 @@ class World:
         dist.init_process_group("gloo", place.address, PATIENCE, place.size, place.rank)
         self._orders = dist.new_group(timeout=FOREVER)
         self._leaving = threading.Event()
-        self._last_pass = torch.cuda.Event() if device.type == "cuda" else None
+        self._last_step = torch.cuda.Event() if device.type == "cuda" else None
         beats = dist.new_group(timeout=SILENCE_LIMIT)
         self._heart = threading.Thread(target=self._beat, args=(beats, device), daemon=True)
         self.rank = place.rank
@@ -62,10 +53,12 @@ class World:
         self.ranks_per_device = place.local_size if shares_gpu else 1
         self.can_be_recorded = device.type == "cuda" and self.ranks_per_device == 1
         self._require_agreement({**facts, "--device": (device.type, self.can_be_recorded)})
-        self.ranks = Ranks(dist.new_group(timeout=PATIENCE, backend="nccl" if self.can_be_recorded else "gloo"))
+        self.collectives = Collectives(
+            dist.new_group(timeout=PATIENCE, backend="nccl" if self.can_be_recorded else "gloo")
+        )
         # NCCL takes its memory on first use, which must come before the cache is sized.
         trial = torch.zeros(2**22 if self.can_be_recorded else 1, device=device)
-        self.ranks.from_first(self.ranks.add_up(trial))
+        self.collectives.from_first(self.collectives.add_up(trial))
         trial[0].item()  # Waits for the device.
         if device.type == "cpu":
             torch.set_num_threads(max(torch.get_num_threads() // place.local_size, 1))
@@ -75,24 +68,20 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MIN, self._orders)
         return int(tensor)
 
-    def announce(self, work: Pass | None) -> None:
-        """From the first rank. None lets the others go. Numbers are sent, and nothing that could hold code."""
-        numbers = array("i")
-        if work is None:
-            self._stop_beating()
-        else:
-            numbers.extend((work.decode_rows, len(work.spans), -1 if work.wanted is None else len(work.wanted)))
-            numbers.extend(work.wanted or ())
-            for span in work.spans:
-                numbers.extend((span.start, span.length, len(span.pages)))
-                numbers.extend(span.pages)
+    def announce(self, plan: StepPlan) -> None:
+        """From the first rank."""
+        numbers = plan.to_numbers()
         dist.broadcast(torch.tensor([len(numbers)]), 0, self._orders)
-        if numbers:
-            dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._orders)
+        dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._orders)
 
-    def next_pass(self) -> Pass | None:
-        if self._last_pass is not None:
-            self._last_pass.record()
+    def dismiss(self) -> None:
+        """From the first rank: let the others go."""
+        self._stop_beating()
+        dist.broadcast(torch.tensor([0]), 0, self._orders)
+
+    def next_plan(self) -> StepPlan | None:
+        if self._last_step is not None:
+            self._last_step.record()
         length = torch.tensor([0])
         dist.broadcast(length, 0, self._orders)
         if not length:
@@ -100,13 +89,7 @@ class World:
             return None
         numbers = array("i", bytes(4 * int(length)))
         dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._orders)
-        decode_rows, span_count, wanted_count = numbers[:3]
-        spans, at = [], 3 + max(wanted_count, 0)
-        wanted = None if wanted_count < 0 else numbers[3:at].tolist()
-        for _ in range(span_count):
-            start, tokens, pages = numbers[at : at + 3]
-            spans.append(Span(start, tokens, numbers[at + 3 : (at := at + 3 + pages)]))
-        return Pass(spans, decode_rows, wanted)
+        return StepPlan.from_numbers(numbers)
 
     def _require_agreement(self, facts: Mapping[str, object]) -> None:
         digests = [int.from_bytes(hashlib.sha256(repr(fact).encode()).digest()[:7]) for fact in facts.values()]
@@ -132,8 +115,8 @@ class World:
             while not leaving:
                 leaving += self._leaving.wait(HEARTBEAT_SECONDS)
                 dist.all_reduce(leaving, group=group)
-                if self._last_pass is not None:
-                    self._last_pass.query()  # Raises after a fault on the GPU, which a follower never waits for.
+                if self._last_step is not None:
+                    self._last_step.query()  # Raises after a fault on the GPU, which a follower never waits for.
         except RuntimeError as error:
             logger.error("Rank %d lost contact with another rank or its GPU, and stops: %.200s", self.rank, error)
             os._exit(1)

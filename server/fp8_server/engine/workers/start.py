@@ -4,27 +4,30 @@ import logging
 import time
 from dataclasses import replace
 from importlib import metadata
+from typing import NamedTuple
 
 import torch
 
 from fp8.ops.attention.batch import CONTEXT_MULTIPLE
-from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.load import load_weights
-from fp8_loaders.plan.load_plan import LoadPlan, plan_load
+from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_server.engine.options import EngineInfo, EngineOptions
-from fp8_server.engine.run.memory import count_pages
+from fp8_server.engine.run.engine import Engine
+from fp8_server.engine.run.memory import CacheSize, size_cache
 from fp8_server.engine.run.runner import Runner, running_on
 from fp8_server.engine.run.warm_up import warm_up
-from fp8_server.engine.schedule.pages import PagePool
-from fp8_server.engine.schedule.scheduler import Scheduler, StepLimits
-from fp8_server.engine.workers.ranks import World, device_of
-from fp8_server.model.config import read_config
+from fp8_server.engine.schedule.cache import CacheManager
+from fp8_server.engine.schedule.limits import StepLimits
+from fp8_server.engine.schedule.scheduler import Scheduler
+from fp8_server.engine.workers.ranks import RankGroup, device_of
+from fp8_server.model.blocks.projection import Execution
+from fp8_server.model.blocks.state import Storage
+from fp8_server.model.blocks.weights import Shard
+from fp8_server.model.caches import Caches, unit_bytes
 from fp8_server.model.decoder import Decoder
-from fp8_server.model.layout import decoder_layout
 from fp8_server.model.placement import resolve_device, resolve_dtype
-from fp8_server.model.projection import Execution
-from fp8_server.model.sharding import shard
+from fp8_server.model.planning import plan_model, shard_model
 from fp8_server.model.summary import render, summarize, uses_fp8_cache
 
 logger = logging.getLogger(__name__)
@@ -33,53 +36,75 @@ logger = logging.getLogger(__name__)
 LEAST_STEP_CONTEXT = 65536
 
 
-def start(options: EngineOptions) -> tuple[EngineInfo, Runner, Scheduler]:
+class _Rank(NamedTuple):
+    info: EngineInfo
+    runner: Runner
+    limits: StepLimits
+    group: RankGroup | None
+
+
+def start_engine(options: EngineOptions) -> Engine:
+    info, runner, limits, group = _start_rank(options)
+    scheduler = Scheduler(CacheManager(runner.caches.units, options.prefix_caching), limits)
+    return Engine(info, runner, scheduler, group.dismiss if group else None)
+
+
+def follow(options: EngineOptions) -> int:
+    """All that a rank other than the first does: run the plans that it is told of. Returns its exit status."""
+    _, runner, _, group = _start_rank(options)
+    assert group is not None
+    try:
+        with running_on(runner.decoder.device):
+            while plan := group.next_plan():
+                runner.run(plan)
+    except Exception:
+        logger.exception("Rank %d failed.", group.rank)
+        return 1
+    return 0
+
+
+def _start_rank(options: EngineOptions) -> _Rank:
     _check_limits(options)
     place = options.rendezvous
     device = device_of(options.device, place) if place else resolve_device(options.device)
     checkpoint = open_checkpoint(options.model_id, revision=options.revision, cache_dir=options.hub_cache)
-    config = read_config(checkpoint.config)
-    dtype = resolve_dtype(options.dtype, config, device)
-    context = options.max_total_tokens or config.context_length
-    if context > config.context_length:
-        raise ValueError(
-            f"--max-total-tokens is {context}, but the model's context is {config.context_length} tokens. Lower it."
-        )
-    plan = plan_load(checkpoint, decoder_layout(config), quantize=options.quantize)
-    fp8_cache = uses_fp8_cache(plan, options.kv_cache_dtype)
+    model = plan_model(checkpoint, options.quantize)
+    architecture = model.architecture
+    dtype = resolve_dtype(options.dtype, architecture, device)
+    context = _longest_context(options, architecture.context_length)
+    fp8_cache = uses_fp8_cache(model.plan, options.kv_cache_dtype)
     if place:
-        facts = _facts_to_share(options, plan, dtype, fp8_cache)
-        plan, config = shard(plan, config, place.rank, place.size)
-    leads = place is None or place.rank == 0
+        facts = _facts_to_share(options, model.plan, dtype, fp8_cache)
+        model = shard_model(model, Shard(place.rank, place.size))
+    leads = model.shard.rank == 0
     log = logger.info if leads else logger.debug
 
     with running_on(device):
-        world = World(place, device, ":" in options.device, facts) if place else None
-        if world:
-            options = replace(options, cuda_memory_fraction=options.cuda_memory_fraction / world.ranks_per_device)
-        summary = summarize(
-            plan,
-            config,
-            device=device,
-            dtype=dtype,
-            backend=options.backend,
-            weight_only=options.weight_only,
-            kv_cache_dtype=options.kv_cache_dtype,
-            ranks=place.size if place else 1,
-        )
+        group = RankGroup(place, device, ":" in options.device, facts) if place else None
+        if group:
+            options = replace(options, cuda_memory_fraction=options.cuda_memory_fraction / group.ranks_per_device)
+        collectives = group.collectives if group else None
+        execution = Execution(device, dtype, options.backend, options.weight_only, model.shard, collectives)
+        summary = summarize(model, execution, options.kv_cache_dtype)
         for line in render(summary).splitlines():
             log("%s", line)
         began = time.perf_counter()
-        how = Execution(dtype, options.backend, options.weight_only, world.ranks if world else None)
-        decoder = Decoder(config, load_weights(plan, device, dtype), context, how)
+        weights = load_weights(model.plan, device, dtype)
+        decoder = Decoder(architecture, weights, context, execution)
+        kv_scales = weights.kv_scales
+        del weights  # What the decoder holds only as a converted copy is freed before the cache is sized.
         loaded = time.perf_counter()
+
         step_context = max(context, LEAST_STEP_CONTEXT) + CONTEXT_MULTIPLE
         limits = StepLimits(options.max_batch_size, options.max_batch_prefill_tokens, step_context)
-        pages = count_pages(decoder, options, limits, context, fp8_cache)
-        pages = world.least(pages) if world else pages
-        context = min(context, options.max_batch_total_tokens or pages * PAGE_SIZE)
-        runner = Runner(decoder, decoder.allocate_caches(pages, fp8_cache), limits.sequences, world)
-        if device.type == "cuda" and (world is None or world.can_be_recorded):
+        storage = Storage(device, dtype, fp8_cache, model.shard)
+        size = size_cache(decoder, unit_bytes(architecture.states(), storage, kv_scales), options, limits, context)
+        if group:
+            size = CacheSize({kind: group.least(count) for kind, count in size.units.items()}, group.least(size.tokens))
+        context = min(context, size.tokens)
+        caches = Caches(architecture.states(), size.units, storage, kv_scales)
+        runner = Runner(decoder, caches, limits.sequences, group.announce if group and leads else None)
+        if device.type == "cuda" and (group is None or group.can_be_recorded):
             runner.capture_graphs(context)
         if device.type == "cuda" and leads:
             warm_up(runner, limits, context)
@@ -87,7 +112,7 @@ def start(options: EngineOptions) -> tuple[EngineInfo, Runner, Scheduler]:
         "Loaded in %.1f s and warmed up in %.1f s. The KV cache holds %d tokens, and one request at most %d.",
         loaded - began,
         time.perf_counter() - loaded,
-        pages * PAGE_SIZE,
+        size.tokens,
         context,
     )
     info = EngineInfo(
@@ -95,27 +120,20 @@ def start(options: EngineOptions) -> tuple[EngineInfo, Runner, Scheduler]:
         model_sha=checkpoint.sha,
         pipeline_tag=checkpoint.pipeline_tag,
         device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        vocab_size=config.vocab_size,
+        vocab_size=architecture.vocab_size,
         eos_token_ids=checkpoint.eos_token_ids,
         max_total_tokens=context,
-        max_batch_total_tokens=pages * PAGE_SIZE,
+        max_batch_total_tokens=size.tokens,
         summary=summary,
     )
-    return info, runner, Scheduler(PagePool(pages), limits, options.prefix_caching)
+    return _Rank(info, runner, limits, group)
 
 
-def follow(options: EngineOptions) -> int:
-    """All that a rank other than the first does: run the passes that it is told of. Returns its exit status."""
-    _, runner, _ = start(options)
-    assert runner.world is not None
-    try:
-        with running_on(runner.decoder.device):
-            while work := runner.world.next_pass():
-                runner.execute(work)
-    except Exception:
-        logger.exception("Rank %d failed.", runner.world.rank)
-        return 1
-    return 0
+def _longest_context(options: EngineOptions, models_own: int) -> int:
+    context = options.max_total_tokens or models_own
+    if context > models_own:
+        raise ValueError(f"--max-total-tokens is {context}, but the model's context is {models_own} tokens. Lower it.")
+    return min(context, options.max_batch_total_tokens or context)
 
 
 def _facts_to_share(options: EngineOptions, plan: LoadPlan, dtype: torch.dtype, fp8_cache: bool) -> dict[str, object]:

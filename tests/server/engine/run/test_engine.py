@@ -11,7 +11,7 @@ from checkpoints import CHECKPOINTS, EXPERT_NAMES, expected
 from fp8_server import LLM
 from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.options import EngineOptions
-from fp8_server.engine.run.engine import Engine
+from fp8_server.engine.workers.start import start_engine
 from numerics import ON_GPU
 
 MODEL = CHECKPOINTS / "ct-dynamic-ignore"
@@ -40,7 +40,7 @@ def ids(tokens):
 
 @pytest.fixture(scope="module")
 def engine():
-    return Engine(ANYWHERE)
+    return start_engine(ANYWHERE)
 
 
 def test_greedy_tokens_are_the_argmax_of_the_logits():
@@ -59,10 +59,12 @@ def test_preemption_chunking_and_neighbours_change_no_token():
     requests = [
         Request(n, TEXT[n : 20 + 4 * n], 60, sampled if n % 2 else Sampling(), ignore_eos=True) for n in range(5)
     ]
-    roomy = Engine(replace(EXACT, prefix_caching=False))
+    roomy = start_engine(replace(EXACT, prefix_caching=False))
     alone = {request.id: ids(run(roomy, [request])[0])[request.id] for request in requests}
 
-    tokens, _, reports = run(Engine(replace(EXACT, max_batch_total_tokens=160, max_batch_prefill_tokens=17)), requests)
+    tokens, _, reports = run(
+        start_engine(replace(EXACT, max_batch_total_tokens=160, max_batch_prefill_tokens=17)), requests
+    )
 
     assert ids(tokens) == alone
     queue = [report.waiting for report in reports]
@@ -70,7 +72,7 @@ def test_preemption_chunking_and_neighbours_change_no_token():
 
 
 def test_the_same_prompt_gives_the_same_output_first_and_hundredth():
-    engine = Engine(replace(ANYWHERE, prefix_caching=False))
+    engine = start_engine(replace(ANYWHERE, prefix_caching=False))
     request = Request(0, TEXT, 8, logprobs=0)
     first = run(engine, [request])[0]
     run(engine, [Request(n, [n + 100] * 5, 2) for n in range(98)])
@@ -79,7 +81,7 @@ def test_the_same_prompt_gives_the_same_output_first_and_hundredth():
 
 
 def test_prompt_logprobs_are_whole_on_a_cached_prefix_and_across_chunks():
-    engine = Engine(replace(EXACT, max_batch_prefill_tokens=21))
+    engine = start_engine(replace(EXACT, max_batch_prefill_tokens=21))
     logprobs = engine.logits(TEXT).log_softmax(1)
 
     first = run(engine, [Request(0, TEXT, 2, logprobs=1, prompt_logprobs=2)])[0][0][0]
@@ -101,12 +103,12 @@ def test_eos_ends_a_request_unless_ignored_and_length_beats_it(engine):
 
 
 def test_nan_in_free_pages_and_in_one_request_harms_no_other():
-    engine = Engine(replace(ANYWHERE, prefix_caching=False))
+    engine = start_engine(replace(ANYWHERE, prefix_caching=False))
     requests = [Request(0, TEXT[:40], 6, logprobs=0), Request(1, [*TEXT[:9], 200], 1), Request(2, TEXT[:5], 6)]
     healthy = run(engine, requests)[0]
     with torch.inference_mode():
         engine._runner.decoder._embeddings[200] = torch.nan
-        for cache in engine._runner.caches:
+        for cache in engine._runner.caches.by_module.values():
             for tensor in (cache.keys, cache.values, cache.key_scales, cache.value_scales):
                 tensor.view(torch.uint8).fill_(0xFF)
 
@@ -181,7 +183,7 @@ def test_impossible_limits_are_refused(options, message):
 def test_after_the_start_nothing_compiles_and_no_step_waits_for_the_device(name, monkeypatch):
     import triton
 
-    engine = Engine(EngineOptions(str(CHECKPOINTS / name), kv_cache_dtype="fp8_e4m3fn"))
+    engine = start_engine(EngineOptions(str(CHECKPOINTS / name), kv_cache_dtype="fp8_e4m3fn"))
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
     everything = Sampling(1.2, 0.1, 0.1, 0.1, {5: 1.0}, None, 0.7, 20, 0.9, 0.9)
@@ -201,7 +203,7 @@ def test_after_the_start_nothing_compiles_and_no_step_waits_for_the_device(name,
 
 @ON_GPU
 def test_a_few_prompt_tokens_join_the_decode_graph_and_give_what_prefill_gives(monkeypatch):
-    engine = Engine(replace(ANYWHERE, weight_only=True))
+    engine = start_engine(replace(ANYWHERE, weight_only=True))
     wanted = engine.logits(TEXT).log_softmax(1)  # This also caches the first page.
     monkeypatch.setattr(engine._runner, "_forward", None)  # Only steps outside a graph call it.
     lengths = [64, 1, 40, 9]

@@ -1,7 +1,6 @@
 """Penalties, biases and grammar masks. Each touches only the rows that ask for it."""
 
 from collections.abc import Mapping
-from collections.abc import Sequence as Many
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from fp8.ops.attention.batch import upload
 from fp8_server.engine.schedule.sequence import Sequence
 
 
-def penalize(scores: Tensor, sequences: Many[Sequence]) -> None:
+def penalize(scores: Tensor, sequences: list[Sequence]) -> None:
     rows = [row for row, sequence in enumerate(sequences) if _has_penalty(sequence)]
     if not rows:
         return
@@ -45,7 +44,7 @@ def penalize(scores: Tensor, sequences: Many[Sequence]) -> None:
     scores[places] = seen - share * count - frequency * output_count - presence * (output_count > 0)
 
 
-def add_biases(scores: Tensor, sequences: Many[Sequence]) -> None:
+def add_biases(scores: Tensor, sequences: list[Sequence]) -> None:
     entries = [
         (row, token, bias)
         for row, sequence in enumerate(sequences)

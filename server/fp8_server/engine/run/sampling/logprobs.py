@@ -1,14 +1,12 @@
 """Log-probabilities, computed on the device and read once their step has ended."""
 
-from collections.abc import Sequence as Many
-
 from torch import Tensor
 
 from fp8_server.engine.messages import Logprobs
 
 
 class PendingLogprobs:
-    def __init__(self, scores: Tensor, tokens: Tensor, alternatives: Many[int]) -> None:
+    def __init__(self, scores: Tensor, tokens: Tensor, alternatives: list[int]) -> None:
         """For each row of `scores`: its entry of `tokens`, and as many of the likeliest as `alternatives` says."""
         logprobs = scores.log_softmax(1)
         chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])[:, 0]

@@ -1,6 +1,5 @@
 """Each row's sampling settings, as tensors."""
 
-from collections.abc import Sequence as Many
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,7 +23,7 @@ class Rules(NamedTuple):
     noise: Tensor  # int32 [rows, 4]: whether it samples, the seed's two halves, and the draw's number.
 
     @classmethod
-    def of(cls, settings: Many[Sampling], draw_numbers: Many[int], vocab_size: int, device: torch.device) -> Self:
+    def of(cls, settings: list[Sampling], draw_numbers: list[int], vocab_size: int, device: torch.device) -> Self:
         """A draw depends on its seed and its number alone, so neighbours and preemption cannot change it."""
         numbers = np.array(
             [

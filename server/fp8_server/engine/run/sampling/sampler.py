@@ -1,7 +1,6 @@
 """The order in which scores are adjusted and drawn from."""
 
 from collections.abc import Mapping
-from collections.abc import Sequence as Many
 from types import ModuleType
 
 import numpy as np
@@ -16,7 +15,7 @@ from fp8_server.engine.schedule.sequence import Sequence
 
 
 def sample(
-    scores: Tensor, sequences: Many[Sequence], allowed: Mapping[int, np.ndarray], out: Tensor
+    scores: Tensor, sequences: list[Sequence], allowed: Mapping[int, np.ndarray], out: Tensor
 ) -> PendingLogprobs | None:
     """Draw a token for each row into `out`, using up `scores`. Returns the logprobs of the rows that ask for them."""
     ops = _ops_for(scores)

@@ -1,7 +1,7 @@
 """A decoder's matrix products, whatever form the checkpoint gave their weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -14,10 +14,11 @@ from fp8.matmul.linear import BoundLinear
 from fp8.matmul.routing import Routing
 from fp8.numbers.hardware import hardware_of
 from fp8.numbers.product import Product
-from fp8.numbers.rounding import Activations, Rounding
+from fp8.numbers.rounding import Activations, Rounding, real_values
 from fp8.numbers.rows import finish, quantize
 from fp8_loaders.weights import LinearWeights, SharedInput
-from fp8_server.model.collectives import Ranks
+from fp8_server.model.blocks.collectives import Collectives
+from fp8_server.model.blocks.weights import Role, Shard
 
 
 class Projection(Protocol):
@@ -31,10 +32,12 @@ class Projection(Protocol):
 class Execution:
     """How weights are to be run."""
 
+    device: torch.device
     dtype: torch.dtype
     backend: str = "auto"
     weight_only: bool = False
-    ranks: Ranks | None = None
+    shard: Shard = field(default_factory=Shard)
+    collectives: Collectives | None = None
 
 
 class Dense:
@@ -43,10 +46,12 @@ class Dense:
     rounding: Rounding | None = None
 
     def __init__(self, weight: Tensor, bias: Tensor | None, *, exact: bool = False) -> None:
-        self._weight, self._bias, self._exact = weight, bias, exact
+        self._weight = weight
+        self._bias = bias
+        self._exact = exact
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
-        assert isinstance(x, Tensor)
+        x = real_values(x)
         if self._exact and x.is_cuda and x.dtype == self._weight.dtype and hardware_of(x.device).capability:
             return Product(torch.mm(x, self._weight.T, out_dtype=torch.float32)[None], bias=self._bias)
         return Product(linear(x.to(self._weight.dtype), self._weight, self._bias)[None])
@@ -61,11 +66,12 @@ class Quantized:
         return self._layer.multiply(x)
 
 
-class Experts:
+class ExpertStack:
     """Gives a row for each pair of token and expert, or, if it `merges`, each token's weighted sum of those."""
 
     def __init__(self, product: ExpertProduct, merges: bool) -> None:
-        self._product, self._merges = product, merges
+        self._product = product
+        self._merges = merges
         # Stored scales are each expert's own, so they can be applied only once the experts are chosen.
         self._static = product.rounding is not None and product.rounding.scale is not None
         self.rounding = None if self._static else product.rounding
@@ -73,7 +79,7 @@ class Experts:
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         assert routing is not None
         if self._static:
-            assert isinstance(x, Tensor)
+            x = real_values(x)
             pairs = x if self._merges else x.repeat(routing.experts.shape[0], 1)
             x = quantize(pairs, self._product.rounding_for(routing))
         sums = self._product.multiply(x, routing, weighted=self._merges)
@@ -89,7 +95,7 @@ class SideBySide:
         self._members = members
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
-        assert isinstance(x, Tensor)
+        x = real_values(x)
         products = [member.multiply(quantize(x, member.rounding), routing) for member in self._members]
         return Product(torch.cat([finish(product, x.dtype) for product in products], dim=1)[None])
 
@@ -97,54 +103,65 @@ class SideBySide:
 class AcrossRanks:
     """A product of which each rank holds some columns, and so computes a part of every sum."""
 
-    def __init__(self, part: Projection, shared: SharedInput | None, ranks: Ranks, dtype: torch.dtype) -> None:
-        self._part, self._ranks, self._dtype = part, ranks, dtype
+    def __init__(
+        self, part: Projection, shared: SharedInput | None, collectives: Collectives, dtype: torch.dtype
+    ) -> None:
+        self._part = part
+        self._collectives = collectives
+        self._dtype = dtype
         self._shared = part.rounding and shared
         self.rounding = None if self._shared else part.rounding
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         if self._shared and (rounding := self._part.rounding):
-            assert isinstance(x, Tensor)
+            x = real_values(x)
             scale = rounding.scale_for(self._shared_absmax(x, rounding, self._shared))
             x = quantize(x, replace(rounding, scale=scale))
-        return Product(self._ranks.add_up(finish(self._part.multiply(x, routing), self._dtype))[None])
+        return Product(self._collectives.add_up(finish(self._part.multiply(x, routing), self._dtype))[None])
 
     def _shared_absmax(self, x: Tensor, rounding: Rounding, shared: SharedInput) -> Tensor:
         """For each of this rank's scales, the largest value that one rank alone would have computed it from."""
         if isinstance(rounding.granularity, str):
-            return self._ranks.largest(torch.linalg.vector_norm(x, torch.inf, 1, keepdim=True, dtype=torch.float32))
+            return self._collectives.largest(
+                torch.linalg.vector_norm(x, torch.inf, 1, keepdim=True, dtype=torch.float32)
+            )
         width = rounding.granularity[1]
         own = x.unflatten(1, (-1, width)).abs().amax(2).float()
-        first, per_group, groups = shared.start // width, shared.group // width, -(-shared.total // shared.group)
+        first = shared.start // width
+        per_group = shared.group // width
+        groups = -(-shared.total // shared.group)
         placed = pad(own, (first, groups * per_group - first - own.shape[1]))
-        largest = self._ranks.largest(placed.unflatten(1, (groups, per_group)).amax(2))
+        largest = self._collectives.largest(placed.unflatten(1, (groups, per_group)).amax(2))
         return largest.repeat_interleave(per_group, 1)[:, first : first + own.shape[1]]
 
 
-def build_projection(group: Sequence[LinearWeights], how: Execution, role: str = "") -> Projection:
-    """`role` is the last word of the group's name in the layout."""
-    members = [_member(weights, how, role) for weights in group]
-    if how.ranks and role in ("output", "down"):
-        return AcrossRanks(members[0], group[0].shared_input, how.ranks, how.dtype)
+def build_projection(group: Sequence[LinearWeights], execution: Execution, role: Role) -> Projection:
+    members = [_member(weights, execution, role) for weights in group]
+    if execution.collectives and role == Role.OUTPUT:
+        return AcrossRanks(members[0], group[0].shared_input, execution.collectives, execution.dtype)
     return members[0] if len(members) == 1 else SideBySide(members)
 
 
-def _member(weights: LinearWeights, how: Execution, role: str) -> Projection:
+def _member(weights: LinearWeights, execution: Execution, role: Role) -> Projection:
     if not isinstance(weights.weight, ScaledTensor):
         if weights.experts:
-            return Experts(ExpertProduct.dense(weights.weight, weights.experts, how.backend), merges=role == "down")
-        return Dense(weights.weight, weights.bias, exact=role in ("router", "lm_head"))
-    activations, input_scale = (None, None) if how.weight_only else (weights.activations, weights.input_scale)
+            return ExpertStack(
+                ExpertProduct.dense(weights.weight, weights.experts, execution.backend), merges=role == Role.OUTPUT
+            )
+        return Dense(weights.weight, weights.bias, exact=role in (Role.ROUTER, Role.LOGITS))
+    activations, input_scale = (None, None) if execution.weight_only else (weights.activations, weights.input_scale)
     layer = Fp8Linear(
         weights.weight,
         weights.bias,
         activations="row" if weights.experts and input_scale is not None else activations,
         input_scale=None if weights.experts else input_scale,
         scale_upper_bound=weights.scale_upper_bound,
-        backend=how.backend,
+        backend=execution.backend,
         power_of_two=weights.power_of_two,
         activation_dtype=weights.activation_dtype,
     )
     if weights.experts:
-        return Experts(ExpertProduct.fp8(layer, weights.experts, input_scale, how.dtype), merges=role == "down")
-    return Quantized(BoundLinear(layer, how.dtype))
+        return ExpertStack(
+            ExpertProduct.fp8(layer, weights.experts, input_scale, execution.dtype), merges=role == Role.OUTPUT
+        )
+    return Quantized(BoundLinear(layer, execution.dtype))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Ranks:
+class Collectives:
     group: dist.ProcessGroup
 
     def add_up(self, tensor: Tensor) -> Tensor:

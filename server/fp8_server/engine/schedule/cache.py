@@ -1,0 +1,90 @@
+"""The one cache manager. The scheduler asks it for room, and knows no kind of state."""
+
+from array import array
+from collections.abc import Hashable, Mapping
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8_server.engine.schedule.limits import StepLimits
+from fp8_server.engine.schedule.page_tables import PageTables
+from fp8_server.engine.schedule.sequence import Sequence
+from fp8_server.model.blocks.state import PageKind
+
+
+class Allocator(Protocol):
+    """Hands out the units of one kind of state. `digests` stand for a sequence's first pages of tokens."""
+
+    def __init__(self, kind: Any, units: int) -> None: ...
+
+    @staticmethod
+    def bounds(kind: Any, limits: StepLimits) -> range | None:
+        """From the fewest units that serve any context to the most that are of use. None if it grows with contexts."""
+
+    @property
+    def held_tokens(self) -> int: ...
+
+    def match(self, digests: list[bytes]) -> int:
+        """The most of these pages after which a sequence could go on from what is cached."""
+
+    def share(self, sequence: Sequence, digests: list[bytes]) -> None:
+        """Begin a sequence after a prefix that matched."""
+
+    def reserve(self, sequence: Sequence, end: int) -> bool:
+        """Make room for running its positions from `cached` to `end`, if there is any."""
+
+    def places(self, sequence: Sequence) -> "array[int]":
+        """Where the step that was reserved for finds its state."""
+
+    def commit(self, sequence: Sequence) -> None:
+        """Make findable what it holds up to `cached`."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+
+ALLOCATORS: Mapping[type, type[Allocator]] = MappingProxyType({PageKind: PageTables})
+
+
+class CacheManager:
+    def __init__(self, units: Mapping[Hashable, int], prefix_caching: bool) -> None:
+        self._units = units
+        self._prefix_caching = prefix_caching
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every sequence and prefix."""
+        self.allocators = [ALLOCATORS[type(kind)](kind, count) for kind, count in self._units.items()]
+
+    @property
+    def held_tokens(self) -> int:
+        return max(allocator.held_tokens for allocator in self.allocators)
+
+    def match(self, sequence: Sequence) -> None:
+        """Begin `sequence` after the longest prefix that every kind has cached."""
+        # Positions whose logits are wanted have to run, cached or not.
+        reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
+        digests = sequence.digests(reusable // PAGE_SIZE) if self._prefix_caching else []
+        # A kind that has a prefix need not have a shorter one, so all are asked again.
+        while (pages := min(allocator.match(digests) for allocator in self.allocators)) < len(digests):
+            digests = digests[:pages]
+        for allocator in self.allocators:
+            allocator.share(sequence, digests)
+        sequence.cached = len(digests) * PAGE_SIZE
+
+    def reserve(self, sequence: Sequence, end: int) -> bool:
+        return all(allocator.reserve(sequence, end) for allocator in self.allocators)
+
+    def commit(self, sequence: Sequence, end: int) -> tuple["array[int]", ...]:
+        """Count its positions up to `end` as cached. Returns, for each kind, where the step will find them."""
+        places = tuple([allocator.places(sequence) for allocator in self.allocators])
+        sequence.cached = end
+        if self._prefix_caching:
+            for allocator in self.allocators:
+                allocator.commit(sequence)
+        return places
+
+    def release(self, sequence: Sequence) -> None:
+        """A launched step may still write to what it held. That is safe: the device runs steps in order."""
+        for allocator in self.allocators:
+            allocator.release(sequence)
+        sequence.cached = 0

@@ -1,0 +1,107 @@
+"""A model as data: its blocks in order, and what they ask of a checkpoint."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+from fp8_loaders.plan.layout import LinearSlot, ModelLayout
+from fp8_server.model.blocks.base import Block
+from fp8_server.model.blocks.norms import RmsNorm
+from fp8_server.model.blocks.state import KvState, State
+from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Parameter, Role
+
+# Where multimodal wrappers keep the text model and its output layer. transformers has moved both over time.
+_BODIES = ("model", "model.language_model", "language_model.model")
+_HEADS = ("lm_head", "language_model.lm_head")
+
+
+class Branch(NamedTuple):
+    """Adds `block(norm(residual))` to the residual."""
+
+    norm_module: str
+    norm: RmsNorm
+    block: Block
+
+
+Layer = tuple[Branch, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    vocab_size: int
+    hidden_size: int
+    context_length: int
+    layers: tuple[Layer, ...]
+    final_norm: RmsNorm
+    tied_embeddings: bool | None = False  # None leaves it to whether an output layer is stored.
+    dtype: str | None = None
+    body: str = "model"
+    head: str = "lm_head"
+    renames: Mapping[str, str] = field(default_factory=dict)  # These two as in `ModelLayout`.
+    unused: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def embeddings(self) -> str:
+        return f"{self.body}.embed_tokens.weight"
+
+    @property
+    def final_norm_module(self) -> str:
+        return f"{self.body}.norm"
+
+    @property
+    def head_group(self) -> LinearGroup:
+        linear = Linear(self.head, (Features(self.vocab_size),), Features(self.hidden_size))
+        return LinearGroup(self.head, Role.LOGITS, (linear,))
+
+    def prefix(self, layer: int) -> str:
+        return f"{self.body}.layers.{layer}."
+
+    def branches(self) -> Iterator[tuple[str, Branch]]:
+        """Each with its layer's prefix, as in the next two."""
+        return ((self.prefix(index), branch) for index, layer in enumerate(self.layers) for branch in layer)
+
+    def linears(self) -> Iterator[tuple[str, LinearGroup]]:
+        for prefix, branch in self.branches():
+            yield from ((prefix, group) for group in branch.block.linears(self.hidden_size))
+        if not self.tied_embeddings:
+            yield "", self.head_group
+
+    def parameters(self) -> Iterator[tuple[str, Parameter]]:
+        yield "", Parameter(self.embeddings, (self.vocab_size, self.hidden_size))
+        yield "", self.final_norm.parameter(self.final_norm_module, self.hidden_size)
+        for prefix, branch in self.branches():
+            yield prefix, branch.norm.parameter(branch.norm_module, self.hidden_size)
+            yield from ((prefix, parameter) for parameter in branch.block.parameters())
+
+    def states(self) -> dict[str, State]:
+        """By module."""
+        declared = ((prefix, branch.block.state()) for prefix, branch in self.branches())
+        return {prefix + state.module: state for prefix, state in declared if state}
+
+    def kv_states(self) -> dict[str, KvState]:
+        return {module: state for module, state in self.states().items() if isinstance(state, KvState)}
+
+    def stored_as(self, names: Collection[str]) -> Self:
+        """With its modules where a checkpoint with these tensors has them."""
+        moved = (replace(self, body=body) for body in (self.body, *_BODIES))
+        found = next((each for each in moved if f"{each.final_norm_module}.weight" in names), self)
+        heads = [head for head in (self.head, *_HEADS) if any(name.startswith(f"{head}.") for name in names)]
+        tied = not heads if self.tied_embeddings is None else self.tied_embeddings
+        return replace(found, head=heads[0] if heads else self.head, tied_embeddings=tied)
+
+    def layout(self) -> ModelLayout:
+        return ModelLayout(
+            {prefix + group.name: tuple(_slots(prefix, group)) for prefix, group in self.linears()},
+            {prefix + parameter.name: parameter.shape for prefix, parameter in self.parameters()},
+            {module: state.heads.count for module, state in self.kv_states().items()},
+            {f"{self.head}.weight": self.embeddings} if self.tied_embeddings else {},
+            self.unused,
+            self.renames,
+        )
+
+
+def _slots(prefix: str, group: LinearGroup) -> Iterator[LinearSlot]:
+    router = group.role == Role.ROUTER
+    for each in group.members:
+        yield LinearSlot(prefix + each.module, each.out_features, each.inputs.total, each.bias, each.expert, router)

@@ -1,0 +1,1 @@
+"""What models are made of. A block is a frozen description that declares its weights and state, and builds a module."""

@@ -1,0 +1,41 @@
+"""The gated MLP."""
+
+from dataclasses import dataclass
+
+from fp8.numbers.product import Product
+from fp8.numbers.rounding import Activations
+from fp8.ops.activations import swiglu
+from fp8_server.model.blocks.base import Block, Builder
+from fp8_server.model.blocks.state import StepState
+from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Role
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp(Block):
+    inner_size: int
+    bias: bool = False
+    stored_fused: bool = False
+    module: str = "mlp"
+
+    def linears(self, hidden_size: int) -> tuple[LinearGroup, ...]:
+        hidden = Features(hidden_size)
+        inner = Features(self.inner_size, name="MLP features")
+        outputs: dict[str, tuple[Features, ...]] = {"gate_proj": (inner,), "up_proj": (inner,)}
+        if self.stored_fused:
+            outputs = {"gate_up_proj": (inner, inner)}
+        gate_up = tuple(Linear(f"{self.module}.{name}", each, hidden, self.bias) for name, each in outputs.items())
+        down = Linear(f"{self.module}.down_proj", (hidden,), inner, self.bias)
+        return LinearGroup("gate_up", Role.INPUT, gate_up), LinearGroup("down", Role.OUTPUT, (down,))
+
+    def build(self, builder: Builder) -> "MlpModule":
+        return MlpModule(self, builder)
+
+
+class MlpModule:
+    def __init__(self, block: Mlp, builder: Builder) -> None:
+        self._gate_up, self._down = map(builder.projection, block.linears(builder.hidden_size))
+        self.rounding = self._gate_up.rounding
+        self._dtype = builder.execution.dtype
+
+    def forward(self, x: Activations, step: StepState) -> Product:
+        return self._down.multiply(swiglu(self._gate_up.multiply(x), self._dtype, self._down.rounding))

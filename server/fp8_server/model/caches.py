@@ -1,0 +1,72 @@
+"""All layers' state on the device, and the tables by which a step finds its sequences in it."""
+
+from array import array
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from fp8.ops.attention.batch import Span
+from fp8_loaders.weights import KvScales
+from fp8_server.model.blocks.state import State, StepState, Storage
+
+
+class Placed(Protocol):
+    """Tokens of one sequence, and for each kind where its state lies."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def places(self) -> tuple["array[int]", ...]: ...
+
+
+def unit_bytes(states: Mapping[str, State], storage: Storage, scaled: Mapping[str, object]) -> dict[Hashable, int]:
+    """For each kind, what one unit takes over all layers. The modules in `scaled` have stored scales."""
+    sizes: Counter[Hashable] = Counter()
+    for module, state in states.items():
+        sizes[state.kind] += state.unit_bytes(storage, module in scaled)
+    return dict(sizes)
+
+
+class Caches:
+    def __init__(
+        self,
+        states: Mapping[str, State],
+        units: Mapping[Hashable, int],
+        storage: Storage,
+        scales: Mapping[str, KvScales],
+    ) -> None:
+        """Kinds are in the order of `units`, here and in every chunk's `places`."""
+        self.units = units
+        self.kinds = [next(state for state in states.values() if state.kind == kind) for kind in units]
+        self.by_module = {
+            module: state.allocate(units[state.kind], storage, scales.get(module)) for module, state in states.items()
+        }
+        self._shard = storage.shard
+
+    def tables(self, chunks: Sequence[Placed], decode_rows: int) -> dict[str, np.ndarray]:
+        """Without longer chunks, only the last table's size depends on `chunks`, so a graph can record addresses."""
+        tables: dict[str, np.ndarray] = {}
+        pages: list[np.ndarray] = [np.zeros(1, np.int32)]  # An empty table would have no address.
+        for index, state in enumerate(self.kinds):
+            own = state.tables(_spans(chunks, index), decode_rows, self._shard, sum(map(len, pages)))
+            pages.append(own.pop("pages"))
+            tables |= {f"{index}.{name}": table for name, table in own.items()}
+        return tables | {"pages": np.concatenate(pages)}
+
+    def step(self, chunks: Sequence[Placed], tables: Mapping[str, Tensor]) -> StepState:
+        batches = {}
+        for index, state in enumerate(self.kinds):
+            own = {name.partition(".")[2]: table for name, table in tables.items() if name.startswith(f"{index}.")}
+            batches[state.kind] = state.batch(_spans(chunks, index), own | {"pages": tables["pages"]})
+        return StepState(batches, self.by_module)
+
+
+def _spans(chunks: Sequence[Placed], kind: int) -> list[Span]:
+    return [Span(chunk.start, chunk.length, chunk.places[kind]) for chunk in chunks]

@@ -1,0 +1,62 @@
+"""The keys of config.json that a family did not read: each is skipped by a rule, refused, or named in a warning."""
+
+import re
+from collections.abc import Collection
+from types import MappingProxyType
+
+from fp8_server.model.families.config import ModelConfig
+
+# Reason -> a regular expression for whole keys.
+HARMLESS = MappingProxyType(
+    {
+        "describes the file": r"_.*|.*_version|architectures|auto_map|model_name|(torch_)?dtype|is_llama_config",
+        "is read by the loader": r"(quantization|compression)_config|expert_dtype|num_nextn_predict_layers",
+        "names a token": r".*_token_ids?|tokenizer_class",
+        "matters only in training": r".*(dropout|pdrop|aux_loss|jitter).*|initializer_range|pretraining_tp|unsloth_.*",
+        "sets up another program": r"use_cache|output_(attentions|hidden_states|router_logits)|return_dict|id2label"
+        r"|label2id|problem_type|chunk_size_feed_forward|is_encoder_decoder|transformers\.js_config|ep_size",
+        "shows in the stored tensors": r"(attention|mlp|lm_head)_bias",
+        "matters only beside a count of experts": r"num_experts_per_tok|moe_intermediate_size|norm_topk_prob"
+        r"|decoder_sparse_step|mlp_only_layers",
+        "matters only where RoPE is scaled": r"original_max_position_embeddings|max_position_embeddings",
+    }
+)
+_MEDIA = r".*(image|video|vision|audio|projector|spatial|mm_).*"
+# What other families compute -> the keys that ask for it, unless they are null, false or 0.
+FEATURES = MappingProxyType(
+    {
+        "A mixture of experts": r"num_(local_)?experts|n_routed_experts|enable_moe_block",
+        "A shared expert": r"(moe_)?shared_expert_intermediate_size|n_shared_experts",
+        "That kind of routing": r"n_group|topk_(group|method)|routed_scaling_factor|scoring_func|first_k_dense_replace",
+        "Latent attention": r"(q|kv)_lora_rank|qk_(nope|rope)_head_dim|v_head_dim",
+        "Sparse attention": r"index_(topk|n_heads|head_dim)|indexer_types",
+        "A recurrent layer": r"linear_(conv|key|value|num)_.*|full_attention_interval|hybrid_override_pattern|mamba_.*",
+        "A sliding window": r"(use_)?sliding_window(_pattern)?|max_window_layers|layer_types|attention_chunk_size",
+        "Attention that differs by layer": r"(full|sliding)_attention|global_head_dim|num_kv_shared_layers"
+        r"|rope_local_base_freq|no_rope_layers|block_configs",
+        "RoPE over part of a head": r"rotary_(dim|pct)",
+        "That kind of RoPE": r"mrope_section|rope_interleaved?|long_factor",
+        "Scaling of queries by position": r"llama_4_scaling(_beta)?|attn_temperature_tuning",
+        "Soft-capping": r"(attn|final)_logit_softcapping",
+        "Clipping of queries, keys and values": r"clip_qkv",
+        "Dual chunk attention": r"dual_chunk_attention_config",
+        "A norm of queries and keys": r"use_qk_norm|qk_layernorm",
+        "A gate on attention": r"attn_output_gate",
+        "A constant multiplier": r"query_pre_attn_scalar|(attention|embedding|residual)_multiplier|logits_scaling",
+        "Embeddings for each layer": r"hidden_size_per_layer_input",
+    }
+)
+
+
+def account_for_keys(config: ModelConfig, ignored: Collection[str] = (), *, wraps: bool = False) -> tuple[str, ...]:
+    """Adds the refusals to `config.problems`, and returns the warnings."""
+    harmless = "|".join([*HARMLESS.values(), _MEDIA] if wraps else HARMLESS.values())
+    warnings = []
+    for key in [key for key in config.values if key not in config.read and key not in ignored]:
+        if feature := next((feature for feature, keys in FEATURES.items() if re.fullmatch(keys, key)), None):
+            config.require(not config.values[key], key, f"{feature} is not supported in this family.")
+        elif config.values[key] is not None and not re.fullmatch(harmless, key):
+            warnings.append(f"{config.where}{key} is not a key that the server knows, and has no effect.")
+    if not wraps:
+        warnings += [warning for section in config.subsections.values() for warning in account_for_keys(section)]
+    return tuple(warnings)
