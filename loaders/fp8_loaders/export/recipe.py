@@ -8,9 +8,9 @@ from types import MappingProxyType
 from fp8_loaders.dialects.description import Dialect, Scheme
 from fp8_loaders.export.config import CANNOT_EXPRESS, require_expressible
 from fp8_loaders.export.staging import ExportError
+from fp8_loaders.files.dtypes import FLOATS
 from fp8_loaders.files.headers import StoredTensor
 from fp8_loaders.plan.fusion import fuse
-from fp8_loaders.files.dtypes import FLOATS
 from fp8_loaders.plan.linears import OUTPUT_LAYER
 from fp8_loaders.plan.load_plan import LoadPlan, some_of
 

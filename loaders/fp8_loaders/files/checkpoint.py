@@ -88,7 +88,8 @@ def _optional_json(folder: Path, name: str) -> Settings:
 
 def _eos_token_ids(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
     ids: list[int] = []
-    for settings in (_optional_json(folder, "generation_config.json"), Settings(config, "config.json: ")):
+    model = Settings(config, "config.json: ")
+    for settings in (_optional_json(folder, "generation_config.json"), model, model.section("text_config")):
         value = settings.get("eos_token_id", [])
         values = value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in values):

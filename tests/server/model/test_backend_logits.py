@@ -108,14 +108,13 @@ def test_logits_move_the_way_that_rounding_activations_moves_them(name, backend)
     """In bfloat16, noise is as large as rounding's effect, so no distance tells them apart. Its direction does."""
     wanted = expected(name)
     token_ids = wanted["input_ids"].tolist()
-    effect = (wanted["logits"] - wanted["logits_weight_only"]).flatten()
+    effect = (wanted["logits"].float() - wanted["logits_weight_only"]).flatten()
 
     def shares(**options):
         engine = start_engine(EngineOptions(str(CHECKPOINTS / name), dtype="bfloat16", max_batch_size=1, **options))
         both = (engine.logits(token_ids), decoded(engine, token_ids, 1)[0])
         return [(logits - wanted["logits_weight_only"]).flatten().dot(effect) / effect.dot(effect) for logits in both]
 
-    print(shares(backend=backend), shares(weight_only=True))
     assert min(shares(backend=backend)) > 0.3 > max(shares(weight_only=True))
 
 
