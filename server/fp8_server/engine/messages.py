@@ -1,14 +1,24 @@
 """What goes into an engine and what comes out: plain data that can cross a process boundary."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from enum import StrEnum
+from typing import NamedTuple
 
-FinishReason = Literal["length", "eos_token"]
+
+class FinishReason(StrEnum):
+    LENGTH = "length"
+    EOS_TOKEN = "eos_token"
+    STOP_TOKEN = "stop_token"  # One of the request's `stop_token_ids`.
+
+
+class StepMethod(StrEnum):
+    PREFILL = "prefill"  # The step held a chunk of some prompt.
+    DECODE = "decode"
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How to pick tokens. The steps apply in the order of these fields."""
+    """How to pick tokens. Penalties and biases apply first, then masks, temperature, min-p, top-k, top-p, typical-p."""
 
     repetition_penalty: float = 1.0  # Over prompt and output.
     share_penalty: float = 0.0  # TGI's frequency penalty: times the token's share of prompt and output.
@@ -16,11 +26,25 @@ class Sampling:
     presence_penalty: float = 0.0  # OpenAI's: once, if the token is in the output.
     logit_bias: dict[int, float] = field(default_factory=dict)
     grammar: str | None = None  # In llguidance's own format.
-    temperature: float = 0.0  # 0 is greedy, and ignores the fields below.
+    temperature: float = 0.0  # 0 is greedy, and ignores the seed and all truncation.
     top_k: int = 0  # 0 is off.
     top_p: float = 1.0
     typical_p: float = 1.0
     seed: int = 0  # Unsigned, 64 bits.
+    min_p: float = 0.0  # Drops tokens less likely than this share of the likeliest.
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()  # The output never holds one of these runs of tokens.
+    raw_logprobs: bool = False  # Report the model's own logprobs, from before all of the above.
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """A reply may begin with reasoning, which no grammar binds. Leave this out if the prompt has closed it."""
+
+    opening: tuple[int, ...]  # The marker's tokens. The model can open its reasoning only at the start of the reply.
+    closing: tuple[int, ...]
+    opened: bool = False  # Whether the prompt has opened it.
+    budget: int | None = None  # After this many tokens of reasoning, the closing marker is forced.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +56,11 @@ class Request:
     ignore_eos: bool = False
     logprobs: int | None = None  # None for no logprobs, otherwise how many alternatives to list.
     prompt_logprobs: int | None = None  # Likewise for the prompt, from unprocessed logits.
+    min_tokens: int = 0  # This many tokens come before any EOS or stop token, unless a grammar allows nothing else.
+    stop_token_ids: tuple[int, ...] = ()  # They end the request even under `ignore_eos`.
+    cache_salt: str | None = None  # Prefixes are shared only among requests with the same salt.
+    priority: int = 0  # A lower one runs first.
+    reasoning: Reasoning | None = None
 
 
 class Logprobs(NamedTuple):
@@ -39,6 +68,7 @@ class Logprobs(NamedTuple):
 
     chosen: float
     top: list[tuple[int, float]]
+    rank: int = 1  # One more than the number of tokens that are likelier than the chosen one.
 
 
 class Token(NamedTuple):
@@ -48,6 +78,7 @@ class Token(NamedTuple):
     logprobs: Logprobs | None = None
     # On a request's first token, if asked for: one entry for each prompt token but the first.
     prompt_logprobs: list[Logprobs] | None = None
+    cached_tokens: int = 0  # On a request's first token: how much of its prompt came from the prefix cache.
 
 
 class Failure(NamedTuple):
@@ -63,8 +94,9 @@ class StepReport(NamedTuple):
     tokens: list[Token]
     failures: list[Failure]
     started: list[int]  # Requests that left the queue for the first time.
-    method: Literal["prefill", "decode"] | None  # None if no step finished; "prefill" if it held any prompt chunk.
+    method: StepMethod | None  # None if no step finished.
     seconds: float
     running: int
     waiting: int
     held_tokens: int  # Cache capacity that running requests hold; 0 when every page has returned.
+    preemptions: int = 0  # Since the engine started.

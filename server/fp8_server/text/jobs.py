@@ -53,7 +53,7 @@ class Choice:
         self._prompt_logprobs: Sequence[Logprobs] = ()
 
     def push(self, token: Token) -> Delta:
-        _, token_id, ending, logprobs, prompt_logprobs = token
+        _, token_id, ending, logprobs, prompt_logprobs, _ = token
         self.generated += 1
         if prompt_logprobs:
             self._prompt_logprobs = prompt_logprobs

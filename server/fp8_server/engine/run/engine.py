@@ -4,13 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fp8_server.engine.messages import Failure, FinishReason, Logprobs, Request, StepReport, Token
+from fp8_server.engine.messages import Failure, FinishReason, Logprobs, Request, StepMethod, StepReport, Token
 from fp8_server.engine.options import EngineInfo
 from fp8_server.engine.run.grammar import GrammarError, Grammars, Matcher
 from fp8_server.engine.run.memory import SCORED_ROWS_AT_ONCE
@@ -82,14 +81,14 @@ class Engine:
             sequence.started = True
         finished = self._launched
         self._launched = Step(self._runner, scheduled) if scheduled.sequences else None
-        method: Literal["prefill", "decode"] | None = None
+        method: StepMethod | None = None
         seconds = 0.0
         if finished is not None:
             for sequence, token, logprobs in finished.read():
                 if not sequence.ended:
                     self._accept(sequence, token, logprobs, tokens, failures)
             now = time.perf_counter()
-            method = "prefill" if finished.holds_prompt else "decode"
+            method = StepMethod.PREFILL if finished.holds_prompt else StepMethod.DECODE
             seconds = now - max(finished.launched_at, self._last_read_at)
             self._last_read_at = now
         if self._launched is not None:
@@ -103,6 +102,7 @@ class Engine:
             running=len(self._scheduler.running),
             waiting=len(self._scheduler.waiting) + len(self._compiling),
             held_tokens=self._scheduler.cache.held_tokens,
+            preemptions=self._scheduler.preemptions,
         )
 
     def logits(self, token_ids: list[int]) -> Tensor:
@@ -178,17 +178,21 @@ class Engine:
         matcher = self._matchers.get(sequence)
         reason: FinishReason | None = None
         if len(sequence.tokens) >= sequence.limit:
-            reason = "length"
+            reason = FinishReason.LENGTH
         # A grammar allows nothing after its end, so there EOS cannot be ignored.
         elif token in self.info.eos_token_ids and (not request.ignore_eos or matcher is not None):
-            reason = "eos_token"
+            reason = FinishReason.EOS_TOKEN
+        elif token in request.stop_token_ids:
+            reason = FinishReason.STOP_TOKEN
         elif matcher is not None:
             try:
                 matcher.accept(token)
             except GrammarError as error:
                 self._fail(sequence, str(error), failures)
                 return
-        tokens.append(Token(request.id, token, reason, logprobs, sequence.prompt_logprobs if scores_prompt else None))
+        prompt_logprobs = sequence.prompt_logprobs if scores_prompt else None
+        cached_tokens = sequence.reused_tokens if len(sequence.tokens) == sequence.prompt_length + 1 else 0
+        tokens.append(Token(request.id, token, reason, logprobs, prompt_logprobs, cached_tokens))
         if reason:
             self._end(sequence)
 

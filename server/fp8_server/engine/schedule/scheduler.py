@@ -22,6 +22,7 @@ class Scheduler:
         self.cache = cache
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
+        self.preemptions = 0
         self._limits = limits
 
     def add(self, sequence: Sequence) -> None:
@@ -69,6 +70,8 @@ class Scheduler:
         if not self.cache.reserve(sequence, min(sequence.length, sequence.cached + tokens)):
             self.cache.release(sequence)
             return False
+        if not sequence.started:
+            sequence.reused_tokens = sequence.cached
         self.running.append(self.waiting.popleft())
         return True
 
@@ -78,6 +81,7 @@ class Scheduler:
             victim = self.running.pop()
             self.cache.release(victim)
             self.waiting.appendleft(victim)
+            self.preemptions += 1
             if victim is sequence:
                 return False
         return True

@@ -16,6 +16,7 @@ class Sequence:
         # While its newest token is known only to the device: that token's row in the step that drew it.
         self.awaited_row: int | None = None
         self.cached = 0  # Positions that are in the cache, or will be once the launched steps end.
+        self.reused_tokens = 0  # Of its prompt, found in the prefix cache when it first ran.
         # Prompt positions whose logits are still wanted for scoring the token after them.
         self.unscored = range(0 if request.prompt_logprobs is None else self.prompt_length - 1)
         self.prompt_logprobs: list[Logprobs] = []
