@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import typer
 
 from fp8_server.api.http.settings import installed_version
-from fp8_server.engine.options import EngineOptions, Flag
+from fp8_server.engine.options import OURS, EngineOptions, Flag
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -32,6 +32,12 @@ def takes(parameters: Iterable[Parameter]) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def ours(panel: str, name: str, meaning: str, metavar: str) -> Any:
+    """A flag that TGI lacks, and whose value has to be interpreted before it can be a field."""
+    variable = OURS + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=meaning, metavar=metavar, rich_help_panel=panel)
 
 
 def engine_flags(*names: str, bare: bool = False) -> list[Parameter]:

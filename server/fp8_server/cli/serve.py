@@ -17,7 +17,7 @@ from typing import Annotated, Any
 import typer
 
 from fp8_server.api.http.settings import Settings
-from fp8_server.cli import flags, logs, tgi_flags
+from fp8_server.cli import flags, logs, replies, tgi_flags
 from fp8_server.engine.options import EngineOptions, Rendezvous
 from fp8_server.engine.workers import launch
 
@@ -51,10 +51,12 @@ _ENGINE_FLAGS = [
     each.replace(default=None) if each.name == "max_batch_size" else each for each in flags.declared_by(EngineOptions)
 ]
 _HTTP_FLAGS = flags.declared_by(Settings)
+_REPLY_FLAGS = list(inspect.signature(replies.read_flags).parameters.values())[1:]
 
 
-@flags.takes([*_ENGINE_FLAGS, *_HTTP_FLAGS, *tgi_flags.parameters()])
+@flags.takes([*_ENGINE_FLAGS, *_HTTP_FLAGS, *_REPLY_FLAGS, *tgi_flags.parameters()])
 def _read_flags(
+    context: typer.Context,
     num_shard: Annotated[
         int | None, _option("Model", "NUM_SHARD", "Split the model among this many GPUs.", min=1, metavar="N")
     ] = None,
@@ -74,6 +76,9 @@ def _read_flags(
     **values: Any,
 ) -> SetUp:
     notes = tgi_flags.review(values)
+    reply_settings = replies.read_flags("tgi", **{each.name: values[each.name] for each in _REPLY_FLAGS})
+    for name in (each.name for each in _HTTP_FLAGS if not _is_given(context, each.name)):
+        values[name] = getattr(reply_settings["conventions"], name, values[name])
     if values["max_input_tokens"] and max_input_length:
         raise ValueError("--max-input-tokens and --max-input-length are one limit. Set only --max-input-tokens.")
     values["max_input_tokens"] = values["max_input_tokens"] or max_input_length
@@ -95,6 +100,7 @@ def _read_flags(
         compute_type=os.environ.get("COMPUTE_TYPE"),
         docker_label=os.environ.get("DOCKER_LABEL"),
         **{each.name: values[each.name] for each in _HTTP_FLAGS},
+        **reply_settings,
     )
     return SetUp(options, settings, local_ranks, hostname, port, _logging_set_up(json_output), notes)
 
@@ -104,7 +110,7 @@ def serve(context: typer.Context, **values: Any) -> None:
     """Serve a model over HTTP, with TGI's API and OpenAI's. TGI's other flags are accepted too."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading there is nothing to drain.
     _logging_set_up(values["json_output"])()  # First, so that a bad flag is reported in the format asked for.
-    set_up = _read_flags(**values)
+    set_up = _read_flags(context, **values)
     for note in set_up.notes:
         logger.info(note)
     options = set_up.options
@@ -149,6 +155,11 @@ def flag_reader() -> Any:
     app = typer.Typer(add_completion=False)
     app.command(cls=tgi_flags.ServeCommand)(_read_flags)
     return typer.main.get_command(app)
+
+
+def _is_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
 
 
 def _logging_set_up(as_json: bool) -> Callable[[], None]:

@@ -1,8 +1,9 @@
 """How the HTTP side is set up. Importing this is cheap."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
+from fp8_server.conventions import TGI, Conventions
 from fp8_server.engine.options import Flag
 
 
@@ -25,6 +26,14 @@ class Settings:
     termination_seconds: Annotated[
         int, Flag("Serving", "Seconds to finish requests after SIGTERM.", name="graceful-termination-timeout", least=0)
     ] = 90
+    conventions: Conventions = TGI  # As --logprobs-mode, --generation-config and --reasoning-parser have changed them.
+    served_model_names: tuple[str, ...] = ()
+    chat_template: str | None = None  # Jinja text, in place of the checkpoint's.
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    generation_config_folder: str | None = None  # Its generation_config.json takes the place of the checkpoint's.
+    override_generation_config: dict[str, Any] = field(default_factory=dict)  # Wins, under either conventions.
+    tool_call_parser: str | None = None  # By vLLM's name. None finds the format from the template.
+    reasoning_parser: str | None = None  # Likewise.
     cors_origins: tuple[str, ...] = ("*",)
     compute_type: str | None = None
     docker_label: str | None = None
@@ -33,6 +42,11 @@ class Settings:
     stall_seconds: float = 30  # How long a client may take to send its body, or leave our reply unread.
     idle_seconds: int = 75  # Until a request's headers are in. Longer than load balancers keep an idle connection.
     keep_alive_seconds: float = 15  # Between comments on an idle stream.
+
+    @property
+    def model_name(self) -> str:
+        """What replies and metrics call the model."""
+        return self.served_model_names[0] if self.served_model_names else self.model_id
 
 
 def installed_version() -> str:
