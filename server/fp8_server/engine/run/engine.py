@@ -172,7 +172,11 @@ class Engine:
         request = sequence.request
         scores_prompt = request.prompt_logprobs is not None and len(sequence.tokens) == sequence.prompt_length
         if token < 0 or (scores_prompt and any(math.isnan(entry.chosen) for entry in sequence.prompt_logprobs)):
-            self._fail(sequence, NOT_FINITE, failures)
+            self._scheduler.cache.retract(sequence)
+            if sequence.borrowed:
+                self._restart_in_isolation(sequence)
+            else:
+                self._fail(sequence, NOT_FINITE, failures)
             return
         sequence.tokens.append(token)
         matcher = self._matchers.get(sequence)
@@ -195,6 +199,20 @@ class Engine:
         tokens.append(Token(request.id, token, reason, logprobs, prompt_logprobs, cached_tokens))
         if reason:
             self._end(sequence)
+
+    def _restart_in_isolation(self, old: Sequence) -> None:
+        """Pages are shared before anyone knows that they are sound, so the fault may be another request's."""
+        # A new sequence, since the step that is under way still holds the old one.
+        new = self._sequences[old.request.id] = Sequence(old.request, self.info.max_total_tokens)
+        new.started = new.isolated = True
+        if output := old.tokens[old.prompt_length :]:
+            new.tokens += output
+            new.unscored = range(0)
+        if matcher := self._matchers.pop(old, None):
+            self._matchers[new] = matcher
+        old.ended = True
+        self._scheduler.remove(old)
+        self._scheduler.add(new)
 
     def _fail(self, sequence: Sequence, message: str, failures: list[Failure]) -> None:
         failures.append(Failure(sequence.request.id, message))

@@ -39,6 +39,9 @@ class Allocator(Protocol):
     def commit(self, sequence: Sequence) -> None:
         """Make findable what it holds up to `cached`."""
 
+    def retract(self, digests: list[bytes]) -> None:
+        """Make whatever is cached under these digests unfindable. Those who hold it keep it."""
+
     def release(self, sequence: Sequence) -> None: ...
 
 
@@ -63,13 +66,14 @@ class CacheManager:
         """Begin `sequence` after the longest prefix that every kind has cached."""
         # Positions whose logits are wanted have to run, cached or not.
         reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        digests = sequence.digests(reusable // PAGE_SIZE) if self._prefix_caching else []
+        digests = sequence.digests(reusable // PAGE_SIZE) if self._prefix_caching and not sequence.isolated else []
         # A kind that has a prefix need not have a shorter one, so all are asked again.
         while (pages := min(allocator.match(digests) for allocator in self.allocators)) < len(digests):
             digests = digests[:pages]
         for allocator in self.allocators:
             allocator.share(sequence, digests)
         sequence.cached = len(digests) * PAGE_SIZE
+        sequence.borrowed |= bool(digests)
 
     def reserve(self, sequence: Sequence, end: int) -> bool:
         return all(allocator.reserve(sequence, end) for allocator in self.allocators)
@@ -78,10 +82,16 @@ class CacheManager:
         """Count its positions up to `end` as cached. Returns, for each kind, where the step will find them."""
         places = tuple([allocator.places(sequence) for allocator in self.allocators])
         sequence.cached = end
-        if self._prefix_caching:
+        if self._prefix_caching and not sequence.isolated:
             for allocator in self.allocators:
                 allocator.commit(sequence)
         return places
+
+    def retract(self, sequence: Sequence) -> None:
+        """Forget its every prefix, whoever wrote it: a NaN spreads to earlier positions of the same chunk too."""
+        digests = sequence.digests(len(sequence.tokens) // PAGE_SIZE)
+        for allocator in self.allocators:
+            allocator.retract(digests)
 
     def release(self, sequence: Sequence) -> None:
         """A launched step may still write to what it held. That is safe: the device runs steps in order."""

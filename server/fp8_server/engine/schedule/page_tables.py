@@ -80,6 +80,10 @@ class PageTables:
                 self.pool.publish(table.pages[index], digests[index])
             table.published = full
 
+    def retract(self, digests: list[bytes]) -> None:
+        for digest in digests:
+            self.pool.retract(digest)
+
     def release(self, sequence: Sequence) -> None:
         if table := self._tables.pop(sequence, None):
             self.pool.release(table.pages[table.first_held :])

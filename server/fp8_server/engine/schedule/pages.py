@@ -44,6 +44,15 @@ class PagePool:
             self._page_of[digest] = page
             self._digest_of[page] = digest
 
+    def retract(self, digest: bytes) -> None:
+        """Undo `publish`, if the page can still be found."""
+        if (page := self._page_of.pop(digest, None)) is None:
+            return
+        del self._digest_of[page]
+        if page in self._kept:
+            del self._kept[page]
+            self._blank.append(page)
+
     def release(self, pages: Iterable[int]) -> None:
         # Backwards, so that a prefix loses its end first and what is left of it stays usable.
         for page in reversed(list(pages)):

@@ -20,6 +20,8 @@ class Sequence:
         # Prompt positions whose logits are still wanted for scoring the token after them.
         self.unscored = range(0 if request.prompt_logprobs is None else self.prompt_length - 1)
         self.prompt_logprobs: list[Logprobs] = []
+        self.borrowed = False  # Whether it ever began from state that it found in the prefix cache.
+        self.isolated = False  # Keeps it from reading the prefix cache, and from adding to it.
         self.started = False
         self.ended = False
         self._digests: list[bytes] = []

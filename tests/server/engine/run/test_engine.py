@@ -119,6 +119,30 @@ def test_nan_in_free_pages_and_in_one_request_harms_no_other():
     assert tokens == healthy | {1: []}
 
 
+@pytest.mark.parametrize("meeting", ["together", "afterwards", "aborted"])
+def test_a_request_that_overflows_leaves_nothing_cached_and_harms_none_that_shares_its_prefix(meeting):
+    engine = start_engine(EXACT)
+    sound = Request(1, TEXT[:50], 4, ignore_eos=True)
+    wanted = ids(run(start_engine(EXACT), [sound])[0])[1]
+    overflowing = Request(0, [*TEXT[:60], 200, 1], 4)
+    with torch.inference_mode():
+        engine._runner.decoder._embeddings[200] = torch.nan
+    if meeting == "afterwards":
+        assert list(run(engine, [overflowing])[1]) == [0]
+    if meeting == "aborted":
+        engine.add(overflowing)
+        engine.step()
+        engine.abort(0)
+
+    tokens, failures, reports = run(engine, [overflowing, sound] if meeting == "together" else [sound])
+
+    assert (ids(tokens)[1], tokens[1][0].cached_tokens) == (wanted, 0)
+    assert list(failures) == ([0] if meeting == "together" else [])
+    assert sum(report.started.count(1) for report in reports) == 1
+    if meeting == "afterwards":
+        assert [report.method for report in reports].count("prefill") == 1  # It met no bad page, so it ran once.
+
+
 def test_a_grammar_shapes_its_own_request_and_a_bad_one_fails_alone(engine):
     digits = Sampling(grammar=LLMatcher.grammar_from_regex("[0-9]{3}"), temperature=1)
     requests = [Request(0, TEXT, 9, digits), Request(1, TEXT, 9, Sampling(grammar="start: (")), Request(2, TEXT, 9)]
