@@ -19,6 +19,7 @@ class Conventions:
     max_top_n_tokens: int
     max_client_batch_size: int
     payload_limit: int
+    max_queued_tokens: int
 
 
 TGI = Conventions(
@@ -32,6 +33,7 @@ TGI = Conventions(
     max_top_n_tokens=5,
     max_client_batch_size=4,
     payload_limit=2_000_000,
+    max_queued_tokens=4_000_000,
 )
 OPENAI = Conventions(
     "openai",
@@ -43,6 +45,7 @@ OPENAI = Conventions(
     max_concurrent_requests=4096,
     max_top_n_tokens=20,
     max_client_batch_size=1024,
-    payload_limit=16_000_000,
+    payload_limit=8_000_000,
+    max_queued_tokens=16_000_000,
 )
 CONVENTIONS = {each.name: each for each in (TGI, OPENAI)}

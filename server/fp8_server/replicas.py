@@ -13,10 +13,11 @@ from ray import serve
 from ray.serve.config import BackpressureConfig
 
 from fp8_server.api.http.app import create_app
+from fp8_server.api.http.server import prepare_process, tracing
 from fp8_server.api.http.service import Service
 from fp8_server.api.protocols import ROUTES
+from fp8_server.cli.secrets import tidy_hub_token
 from fp8_server.cli.serve import SetUp, ensure_writable_kernel_cache, set_up_from
-from fp8_server.engine.run.grammar import enlarge_thread_stacks
 from fp8_server.engine.workers.launch import engine_processes
 from fp8_server.text.vocabulary import Vocabulary
 
@@ -68,6 +69,7 @@ class _Replica:
 
     def __init__(self, set_up: SetUp, gpus: int) -> None:
         self._resources = ExitStack()
+        tidy_hub_token()
         set_up.set_up_logging()
         for note in set_up.notes:
             logger.info(note)
@@ -77,18 +79,21 @@ class _Replica:
                 f"Ray gave this replica {given} GPUs of {gpus}. Put num_gpus: {gpus} in ray_actor_options."
             )
         ensure_writable_kernel_cache()
-        enlarge_thread_stacks()
+        prepare_process()
         settings = replace(set_up.settings, replica=serve.get_replica_context().replica_id.unique_id)
         with ExitStack() as stack:
             engine = stack.enter_context(engine_processes(set_up.options, set_up.local_ranks, set_up.set_up_logging))
+            self._trace = stack.enter_context(tracing(settings))
             info = engine.wait_until_ready()
             self._service = stack.enter_context(closing(Service(engine, info, Vocabulary(info.folder), settings)))
             self._engine = engine
             self._resources = stack.pop_all()
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
-        self._engine.listen(self._service.dispatcher.on_report, self._on_engine_exit)
-        app = create_app(self._service, ROUTES)
+        self._engine.listen(
+            self._service.dispatcher.on_report, self._on_engine_loss, self._service.settings.engine_timeout
+        )
+        app = create_app(self._service, ROUTES, self._trace)
         gc.freeze()  # Or each full collection would walk every imported module, and pause all streams.
         return app
 
@@ -100,6 +105,6 @@ class _Replica:
         """Ray calls this once the open requests have finished."""
         self._resources.close()
 
-    def _on_engine_exit(self) -> None:
-        logger.error("The engine %s. Ray will replace this replica.", self._engine.describe_exit())
-        self._service.dispatcher.close("the engine died")
+    def _on_engine_loss(self, reason: str, details: str) -> None:
+        logger.error("%s Ray will replace this replica.", details)
+        self._service.dispatcher.close(reason)

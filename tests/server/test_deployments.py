@@ -54,7 +54,7 @@ def test_args_are_read_as_flags_and_win_over_variables(monkeypatch):
 
     options, settings = set_up.options, set_up.settings
     assert (options.weight_only, options.prefix_caching, options.revision) == (True, True, None)
-    assert (settings.api_key, settings.max_best_of, settings.prefill_logprobs) == ("secret", 3, True)
+    assert (settings.api_keys, settings.max_best_of, settings.prefill_logprobs) == (("secret",), 3, True)
     assert settings.cors_origins == ("https://a.example", "https://b.example")
     assert "--trust-remote-code has no effect" in set_up.notes[0]
 

@@ -6,11 +6,14 @@ from urllib.parse import urlsplit
 
 import typer
 
-from fp8_server.cli import workloads
+from fp8_server.cli import secrets, workloads
 
 
 def _size(meaning: str, least: int = 1) -> Any:
     return typer.Option(min=least, metavar="N", help=meaning)
+
+
+_KEY = "FP8_SERVER_BENCH_API_KEY"
 
 
 def bench(
@@ -29,9 +32,7 @@ def bench(
     ] = False,
     model: Annotated[str | None, typer.Option(metavar="ID", help="By default, the first of /v1/models.")] = None,
     vocab_size: Annotated[int | None, _size("Bounds the token ids. By default from /info, else 32000.", 2)] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="FP8_SERVER_BENCH_API_KEY", metavar="KEY", help="A bearer token.")
-    ] = None,
+    api_key: Annotated[str | None, typer.Option(envvar=_KEY, metavar="KEY", help="A bearer token.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Load any OpenAI-style server through /v1/completions, and report its speed."""
@@ -47,7 +48,8 @@ def bench(
 
     prompting = load.Prompting(model, vocab_size, temperature, top_p, repeat_prompt)
     report = {"version": 1, "temperature": temperature, "top_p": top_p, "repeat_prompt": repeat_prompt}
-    results = uvloop.run(load.run(url, api_key, prompting, chosen))
+    key = secrets.unquoted(secrets.one_line(api_key, "--api-key") if api_key else secrets.from_environment(_KEY) or "")
+    results = uvloop.run(load.run(url, key, prompting, chosen))
     if as_json:
         print(json.dumps(report | results, indent=2))
     else:

@@ -17,6 +17,17 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 # What every command that loads a model takes.
 MODEL = ("revision", "quantize", "dtype", "kv_cache_dtype", "device", "backend", "weight_only")
+VLLM_NAMES = {
+    "max-total-tokens": "--max-model-len",
+    "max-batch-size": "--max-num-seqs",
+    "max-batch-prefill-tokens": "--max-num-batched-tokens",
+    "cuda-memory-fraction": "--gpu-memory-utilization",
+    "quantize": "--quantization",
+    "huggingface-hub-cache": "--download-dir",
+    "max-top-n-tokens": "--max-logprobs",
+    "otlp-endpoint": "--otlp-traces-endpoint",
+    "no-access-log": "--disable-uvicorn-access-log",
+}
 
 
 def takes(parameters: Iterable[Parameter]) -> Callable[[Command], Command]:
@@ -65,7 +76,8 @@ def _parameter(field: dataclasses.Field[Any], bare: bool) -> Parameter:
             kind = Literal[flag.choices]
         if field.name == "quantize":
             details["callback"] = _parse_quantize
-    option = typer.Option(f"--{name}", help=meaning, rich_help_panel=flag.panel, **details)
+    names = [f"--{name}", *([VLLM_NAMES[name]] if name in VLLM_NAMES else [])]
+    option = typer.Option(*names, help=meaning, rich_help_panel=flag.panel, **details)
     return Parameter(field.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
 
 
@@ -90,7 +102,9 @@ Version = Annotated[
 
 def check_memory_fraction(fraction: float) -> None:
     if not 0 < fraction <= 1:
-        raise ValueError(f"--cuda-memory-fraction must be above 0 and at most 1, not {fraction}.")
+        raise ValueError(
+            f"--cuda-memory-fraction (--gpu-memory-utilization) must be above 0 and at most 1, not {fraction}."
+        )
 
 
 def find_hub_cache(model_id: str, hub_cache: str | None) -> str | None:

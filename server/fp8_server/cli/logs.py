@@ -4,9 +4,15 @@ import json
 import logging
 import os
 import re
+import select
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from fp8_server.cli.secrets import HUB_TOKEN_VARIABLES
+
 _OUR_PACKAGES = ("fp8", "fp8_loaders", "fp8_server")
+_LEAST_SECRET_LENGTH = 8  # A shorter one, such as "key", would blot out ordinary words.
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
@@ -28,9 +34,10 @@ def level_from_environment() -> int:
     return _LEVELS[name]
 
 
-def set_up_logging(level: int, as_json: bool = False) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter() if as_json else _TextFormatter("%(asctime)s %(levelname)s %(message)s"))
+def set_up_logging(level: int, as_json: bool = False, keys: Sequence[str] = (), may_drop: bool = False) -> None:
+    handler = _DroppingHandler() if may_drop else logging.StreamHandler()
+    secrets = [*keys, *(os.environ.get(variable, "") for variable in HUB_TOKEN_VARIABLES)]
+    handler.setFormatter(_JsonFormatter(secrets) if as_json else _TextFormatter(secrets))
     # Other libraries' debug output can hold headers, and so tokens.
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     logging.captureWarnings(True)
@@ -43,19 +50,56 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-class _TextFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+class _DroppingHandler(logging.StreamHandler):
+    """For a server, which must not stop because nobody reads the pipe that its log goes to."""
+
+    _dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        poller = select.poll()
+        poller.register(2, select.POLLOUT)
+        if not poller.poll(0):
+            self._dropped += 1
+            return
+        if self._dropped:
+            note = "%d lines of the log were dropped, since standard error was not being read."
+            super().emit(logging.LogRecord(__name__, logging.WARNING, "", 0, note, (self._dropped,), None))
+            self._dropped = 0
+        super().emit(record)
 
 
-class _JsonFormatter(logging.Formatter):
+class _Formatter(logging.Formatter):
+    """We log no secret, but another library's error may quote one."""
+
+    def __init__(self, secrets: Sequence[str], layout: str | None = None) -> None:
+        super().__init__(layout)
+        self._secrets = [secret for secret in secrets if len(secret) >= _LEAST_SECRET_LENGTH]
+
+    def _redacted(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return _URL_CREDENTIALS.sub("***", text)
+
+
+class _TextFormatter(_Formatter):
+    def __init__(self, secrets: Sequence[str]) -> None:
+        super().__init__(secrets, "%(asctime)s %(levelname)s %(message)s")
+
     def format(self, record: logging.LogRecord) -> str:
+        return printable(self._redacted(super().format(record)))
+
+
+class _JsonFormatter(_Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {"message": super().format(record)} | getattr(record, "fields", {})
         return json.dumps(
             {
                 "version": 1,
                 "timestamp": datetime.fromtimestamp(record.created, UTC).isoformat(),
                 "level": record.levelname,
                 "target": record.name,
-                "fields": {"message": super().format(record)},
+                "fields": {
+                    name: self._redacted(each) if isinstance(each, str) else each for name, each in fields.items()
+                },
             }
         )

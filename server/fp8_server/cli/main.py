@@ -6,14 +6,14 @@ from typing import Any
 
 import typer
 
-from fp8_server.cli import flags, logs
+from fp8_server.cli import flags, logs, secrets
 from fp8_server.cli.bench import bench
 from fp8_server.cli.evaluate import evaluate
 from fp8_server.cli.generate import generate
 from fp8_server.cli.inspect import inspect
 from fp8_server.cli.quantize import quantize
 from fp8_server.cli.serve import LAUNCHER, serve
-from fp8_server.cli.tgi_flags import ServeCommand
+from fp8_server.cli.serving.arguments import ServeCommand
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ def _new_app(**settings: Any) -> typer.Typer:
 def _run(app: typer.Typer, name: str) -> None:
     logs.set_up_logging(logging.INFO)
     try:
+        secrets.tidy_hub_token()
         app(prog_name=name)
     except ValueError as error:  # What the user can mend is a ValueError, with a finished message.
         logger.error("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))

@@ -2,13 +2,14 @@
 
 import inspect
 import ipaddress
+import json
 import logging
 import os
 import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,8 @@ from typing import Annotated, Any
 import typer
 
 from fp8_server.api.http.settings import Settings
-from fp8_server.cli import flags, logs, replies, tgi_flags
+from fp8_server.cli import flags, logs, secrets
+from fp8_server.cli.serving import arguments, replies, tgi_flags
 from fp8_server.engine.options import EngineOptions, Rendezvous
 from fp8_server.engine.workers import launch
 
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 LAUNCHER = "text-generation-launcher"
 
+_VLLM_PORT = 8000
 _MAX_DEFAULT_BATCH_SIZE = 512
 _SEND_BUFFER_BYTES = 256 * 1024  # The kernel's own limit would hide a stalled reader for megabytes of tokens.
 
@@ -46,9 +49,10 @@ def _option(panel: str, variable: str | None, meaning: str, *names: str, **detai
     return typer.Option(*names, envvar=variable, help=meaning, rich_help_panel=panel, **details)
 
 
-# Unless it is given, the batch's size follows --max-concurrent-requests.
+# The model may be an argument instead. Unless it is given, the batch's size follows --max-concurrent-requests.
 _ENGINE_FLAGS = [
-    each.replace(default=None) if each.name == "max_batch_size" else each for each in flags.declared_by(EngineOptions)
+    each.replace(default=None) if each.name in ("model_id", "max_batch_size") else each
+    for each in flags.declared_by(EngineOptions)
 ]
 _HTTP_FLAGS = flags.declared_by(Settings)
 _REPLY_FLAGS = list(inspect.signature(replies.read_flags).parameters.values())[1:]
@@ -57,17 +61,47 @@ _REPLY_FLAGS = list(inspect.signature(replies.read_flags).parameters.values())[1
 @flags.takes([*_ENGINE_FLAGS, *_HTTP_FLAGS, *_REPLY_FLAGS, *tgi_flags.parameters()])
 def _read_flags(
     context: typer.Context,
+    model: Annotated[str | None, typer.Option(hidden=True)] = None,  # Where the first argument is put.
+    enable_prefix_caching: Annotated[bool | None, typer.Option(hidden=True)] = None,
     num_shard: Annotated[
-        int | None, _option("Model", "NUM_SHARD", "Split the model among this many GPUs.", min=1, metavar="N")
+        int | None,
+        _option(
+            "Model",
+            "NUM_SHARD",
+            "Split the model among this many GPUs.",
+            "--num-shard",
+            "--tensor-parallel-size",
+            min=1,
+            metavar="N",
+        ),
     ] = None,
     sharded: Annotated[str | None, typer.Option(envvar="SHARDED", hidden=True)] = None,
     max_input_length: Annotated[int | None, typer.Option(envvar="MAX_INPUT_LENGTH", min=1, hidden=True)] = None,
     hostname: Annotated[
-        str | None, _option("Serving", None, "By default 127.0.0.1, or 0.0.0.0 for the launcher.", metavar="IP")
+        str | None,
+        _option(
+            "Serving", None, "By default 127.0.0.1, or 0.0.0.0 for the launcher.", "--hostname", "--host", metavar="IP"
+        ),
     ] = None,
     port: Annotated[
-        int, _option("Serving", "PORT", "0 takes a free one.", "--port", "-p", min=0, max=65535, metavar="N")
+        int,
+        _option(
+            "Serving",
+            "PORT",
+            "8000 after `serve MODEL`. 0 takes a free one.",
+            "--port",
+            "-p",
+            min=0,
+            max=65535,
+            metavar="N",
+        ),
     ] = 3000,
+    api_key: Annotated[
+        list[str] | None, _option("Serving", "API_KEY", "Require this bearer token. May be repeated.", metavar="KEY")
+    ] = None,
+    api_key_file: Annotated[
+        str | None, _option("Serving", "API_KEY_FILE", "Read that token from a file.", metavar="FILE")
+    ] = None,
     cors_allow_origin: Annotated[
         list[str] | None, _option("Serving", "CORS_ALLOW_ORIGIN", "May be repeated. By default, any.", metavar="URL")
     ] = None,
@@ -75,18 +109,33 @@ def _read_flags(
     version: flags.Version = False,
     **values: Any,
 ) -> SetUp:
-    notes = tgi_flags.review(values)
-    reply_settings = replies.read_flags("tgi", **{each.name: values[each.name] for each in _REPLY_FLAGS})
-    for name in (each.name for each in _HTTP_FLAGS if not _is_given(context, each.name)):
-        values[name] = getattr(reply_settings["conventions"], name, values[name])
+    notes = tgi_flags.review(values) + context.meta[arguments.NOTES]
+    if model and _source(context, "model_id") == "COMMANDLINE":
+        raise ValueError("The model is named twice: by --model-id, and by an argument that is no flag's value.")
+    values["model_id"] = model or values["model_id"]
+    if not values["model_id"]:
+        raise ValueError("Name the model: `fp8-server serve MODEL`, or --model-id MODEL for TGI's conventions.")
+    if model and _source(context, "port") == "DEFAULT":
+        port = _VLLM_PORT
+    if enable_prefix_caching is not None:
+        values["prefix_caching"] = enable_prefix_caching
+    reply_settings = replies.read_flags(
+        "openai" if model else "tgi", **{each.name: values[each.name] for each in _REPLY_FLAGS}
+    )
+    conventions = reply_settings["conventions"]
+    notes.append(f"Replies follow the {conventions.name} conventions. --conventions changes that.")
+    for name in (each.name for each in _HTTP_FLAGS if _source(context, each.name) == "DEFAULT"):
+        values[name] = getattr(conventions, name, values[name])
     if values["max_input_tokens"] and max_input_length:
         raise ValueError("--max-input-tokens and --max-input-length are one limit. Set only --max-input-tokens.")
     values["max_input_tokens"] = values["max_input_tokens"] or max_input_length
     _check_token_limits(values["max_input_tokens"], values["max_total_tokens"], values["max_batch_total_tokens"])
     flags.check_memory_fraction(values["cuda_memory_fraction"])
-    # typer takes an empty variable for an absent one, and a secret that failed to load must not open the server.
-    if not values["api_key"] and "" in (values["api_key"], os.environ.get("API_KEY")):
-        raise ValueError("--api-key is empty. Give a key, or leave out the flag and API_KEY to serve without one.")
+    api_keys = _read_api_keys(
+        api_key if _source(context, "api_key") == "COMMANDLINE" else None,
+        api_key_file if _source(context, "api_key_file") == "COMMANDLINE" else None,
+        ("API_KEY", "VLLM_API_KEY") if model else ("API_KEY",),
+    )
     values["hub_cache"] = flags.find_hub_cache(values["model_id"], values["hub_cache"])
     if values["max_batch_size"] is None:
         values["max_batch_size"] = min(values["max_concurrent_requests"], _MAX_DEFAULT_BATCH_SIZE)
@@ -96,21 +145,23 @@ def _read_flags(
     options = EngineOptions(rendezvous=rendezvous, **{each.name: values[each.name] for each in _ENGINE_FLAGS})
     settings = Settings(
         options.model_id,
+        api_keys=api_keys,
         cors_origins=tuple(origin.strip() for entry in cors_allow_origin or ["*"] for origin in entry.split(",")),
         compute_type=os.environ.get("COMPUTE_TYPE"),
         docker_label=os.environ.get("DOCKER_LABEL"),
         **{each.name: values[each.name] for each in _HTTP_FLAGS},
         **reply_settings,
     )
-    return SetUp(options, settings, local_ranks, hostname, port, _logging_set_up(json_output), notes)
+    return SetUp(options, settings, local_ranks, hostname, port, _logging_set_up(json_output, api_keys), notes)
 
 
 @flags.takes(inspect.signature(_read_flags).parameters.values())
 def serve(context: typer.Context, **values: Any) -> None:
-    """Serve a model over HTTP, with TGI's API and OpenAI's. TGI's other flags are accepted too."""
+    """Serve a model over HTTP: `serve MODEL` as vLLM does, or `serve --model-id MODEL` as TGI does."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading there is nothing to drain.
     _logging_set_up(values["json_output"])()  # First, so that a bad flag is reported in the format asked for.
     set_up = _read_flags(context, **values)
+    set_up.set_up_logging()
     for note in set_up.notes:
         logger.info(note)
     options = set_up.options
@@ -134,18 +185,22 @@ def set_up_from(values: Mapping[str, Any]) -> SetUp:
     """Read flags that come from a config file, as `{"model-id": ...}`, the way the command line's are read."""
     command = flag_reader()
     switches = {flag for param in command.params if getattr(param, "is_flag", False) for flag in param.opts}
-    arguments = []
+    switches |= {flag for param in command.params for flag in param.secondary_opts}
+    words = []
     for name, value in values.items():
         if value is None:
             continue
         if (flag := f"--{name}") not in switches:
-            arguments += [f"{flag}={each}" for each in (value if isinstance(value, list) else [value])]
+            values_given = value if isinstance(value, list) else [value]
+            words += [f"{flag}={each if isinstance(each, str) else json.dumps(each)}" for each in values_given]
         elif str(value).lower() == "true":
-            arguments.append(flag)
+            words.append(flag)
+        elif str(value).lower() == "false" and f"--no-{name}" in switches:
+            words.append(f"--no-{name}")
         elif str(value).lower() != "false":
             raise ValueError(f"{flag} is a switch, so it takes true or false, not {value!r}.")
     try:
-        return command.main(arguments, "fp8-server serve", standalone_mode=False)
+        return command.main(words, "fp8-server serve", standalone_mode=False)
     except typer.BadParameter as error:
         raise ValueError(error.format_message()) from None
 
@@ -153,17 +208,30 @@ def set_up_from(values: Mapping[str, Any]) -> SetUp:
 def flag_reader() -> Any:
     """A command with the flags of `serve`, which returns their `SetUp` and starts nothing."""
     app = typer.Typer(add_completion=False)
-    app.command(cls=tgi_flags.ServeCommand)(_read_flags)
+    app.command(cls=arguments.ServeCommand)(_read_flags)
     return typer.main.get_command(app)
 
 
-def _is_given(context: typer.Context, name: str) -> bool:
+def _source(context: typer.Context, name: str) -> str:
+    """COMMANDLINE, ENVIRONMENT or DEFAULT. typer does not export their enum."""
     source = context.get_parameter_source(name)
-    return source is not None and source.name != "DEFAULT"
+    return source.name if source else "DEFAULT"
 
 
-def _logging_set_up(as_json: bool) -> Callable[[], None]:
-    return partial(logs.set_up_logging, logs.level_from_environment(), as_json)
+def _read_api_keys(given: list[str] | None, file: str | None, variables: Sequence[str]) -> tuple[str, ...]:
+    """The variables are read here, since typer would split one at its spaces, and take an empty one for none."""
+    keys = [secrets.one_line(key, "--api-key") for key in given or ()]
+    if file is not None:
+        keys.append(secrets.from_file(file, "--api-key-file"))
+    keys = keys or [key for key in map(secrets.from_environment, variables) if key is not None]
+    bare = [secrets.unquoted(key) for key in keys]
+    if "" in bare:  # A secret that failed to load must not open the server.
+        raise ValueError("--api-key is empty. Give a key, or leave out its flags and variables to serve without one.")
+    return tuple(dict.fromkeys([*bare, *keys]))  # A client that reads the same store sends the quotes too.
+
+
+def _logging_set_up(as_json: bool, api_keys: Sequence[str] = ()) -> Callable[[], None]:
+    return partial(logs.set_up_logging, logs.level_from_environment(), as_json, api_keys, may_drop=True)
 
 
 def _count_local_ranks(num_shard: int | None, sharded: str | None, rendezvous: Rendezvous | None) -> int:

@@ -50,6 +50,7 @@ class EngineOptions:
     max_batch_size: Annotated[int, Flag("Limits", "Sequences per step.", least=1)] = 256
     cuda_memory_fraction: Annotated[float, Flag("Limits", "The share of the GPU's memory to use.", "SHARE")] = 1.0
     prefix_caching: Annotated[bool, Flag("Limits", "Reuse no prompt.", name="no-prefix-caching", prefix=OURS)] = True
+    enforce_eager: Annotated[bool, Flag("Model", "Record no CUDA graphs.", prefix=OURS)] = False
     rendezvous: Rendezvous | None = None
 
 
@@ -66,3 +67,4 @@ class EngineInfo:
     max_total_tokens: int
     max_batch_total_tokens: int
     summary: dict[str, Any]  # What was loaded and how it runs, as JSON data.
+    page_tokens: int = 1  # The KV cache is given out in pages of this many tokens.

@@ -10,8 +10,9 @@ import pytest
 
 from fp8_server import llm
 from fp8_server.api.http.settings import Settings
-from fp8_server.cli import flags, tgi_flags
+from fp8_server.cli import flags
 from fp8_server.cli.serve import flag_reader, set_up_from
+from fp8_server.cli.serving import tgi_flags
 from fp8_server.engine.options import EngineOptions
 
 DOCS = Path(__file__).parents[3] / "docs"
@@ -59,7 +60,7 @@ def test_each_switch_and_count_reaches_its_own_field(monkeypatch, owner, part):
 
 def test_llm_takes_the_engines_options_with_their_defaults():
     declared = {each.name: each.default for each in dataclasses.fields(EngineOptions)}
-    not_taken = ("model_id", "hub_cache", "prefix_caching", "rendezvous")
+    not_taken = ("model_id", "hub_cache", "prefix_caching", "enforce_eager", "rendezvous")
     assert {each.name: each.default for each in LLM_KEYWORDS} == {
         name: default for name, default in declared.items() if name not in not_taken
     }

@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 import scripted
-from fp8_server.cli import flags, logs, tgi_flags
+from fp8_server.cli import flags, logs
 from fp8_server.cli.serve import ensure_writable_kernel_cache, flag_reader, listening_address
+from fp8_server.cli.serving import tgi_flags
 from servers import wait_until
 
 
@@ -64,7 +65,7 @@ def test_the_http_process_loads_neither_torch_nor_transformers(scripted_server):
     code = f"import sys, fp8_server.cli.main; print(*sys.modules); {serving_imports}; print(*sys.modules)"
     before_spawn, serving = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert {"fastapi", "aiohttp", "numpy", "huggingface_hub"}.isdisjoint(before_spawn.split())
-    assert {"torch", "transformers"}.isdisjoint(serving.split())
+    assert {"torch", "transformers", "opentelemetry.sdk", "grpc"}.isdisjoint(serving.split())
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,8 @@ def test_help_leaves_out_the_flags_that_exist_only_for_compatibility():
 
 def notes_for(monkeypatch, arguments, variables):
     monkeypatch.setattr(os, "environ", variables)
-    return flag_reader().main(["--model-id=acme/model", *arguments], "serve", standalone_mode=False).notes
+    notes = flag_reader().main(["--model-id=acme/model", *arguments], "serve", standalone_mode=False).notes
+    return [note for note in notes if "has no effect" in note]
 
 
 @pytest.mark.parametrize(

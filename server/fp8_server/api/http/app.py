@@ -8,17 +8,23 @@ from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from fp8_server.api.http.errors import ApiError, as_api_error
 from fp8_server.api.http.exchange import Route, to_json
+from fp8_server.api.http.records import Trace, current_request, recorded
 from fp8_server.api.http.service import Service
 from fp8_server.text.errors import InputError
 
 _SCHEMAS = "#/components/schemas/{model}"
 
 
-def create_app(service: Service, routes: Sequence[Route]) -> FastAPI:
+def create_app(service: Service, routes: Sequence[Route], trace: Trace | None = None) -> FastAPI:
     class App(FastAPI):
+        def build_middleware_stack(self) -> ASGIApp:
+            """Around all else, since the reply to an unexpected error needs its id too."""
+            return recorded(super().build_middleware_stack(), service.settings, trace)
+
         def openapi(self) -> dict[str, Any]:
             """The routes read their bodies themselves, within limits, so FastAPI has to be told their shapes."""
             _, schemas = models_json_schema([(route.body, "validation") for route in routes], ref_template=_SCHEMAS)
@@ -33,7 +39,11 @@ def create_app(service: Service, routes: Sequence[Route]) -> FastAPI:
         exception_handlers=dict.fromkeys([ApiError, InputError, HTTPException, Exception], _error_response),
     )
     app.add_middleware(
-        CORSMiddleware, allow_origins=service.settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        CORSMiddleware,
+        allow_origins=service.settings.cors_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id"],
     )
     for route in routes:
         _add_route(app, service, route)
@@ -59,12 +69,13 @@ def _add_route(app: FastAPI, service: Service, route: Route) -> None:
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     settings = service.settings
     started = int(time.time())
+    names = settings.served_model_names or (settings.model_id,)
 
     @app.get("/health", tags=["Status"])
     @app.get("/ping", tags=["Status"])
     @app.get("/", tags=["Status"])
     async def health() -> Response:
-        """200 with an empty body while the engine lives, however busy it is."""
+        """200 with an empty body while the engine works, however busy it is."""
         service.dispatcher.check_health()
         return Response()
 
@@ -88,18 +99,31 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
             "sha": None,
             "docker_label": settings.docker_label,
             "vocab_size": service.info.vocab_size,
+            "served_model_names": names,
+            "conventions": settings.conventions.name,
+            "fingerprint": service.info.summary.get("fingerprint"),
+            "warnings": service.info.summary.get("warnings", []),
             "engine": service.info.summary,
         }
 
     @app.get("/v1/models", tags=["OpenAI"])
     async def models() -> dict[str, Any]:
-        """The one model that is served."""
-        model = {"id": settings.model_id, "object": "model", "created": started, "owned_by": "fp8-server"}
-        return {"object": "list", "data": [model]}
+        """The one model that is served, under each of its names."""
+        return {"object": "list", "data": [await model(name) for name in names]}
+
+    @app.get("/v1/models/{name:path}", tags=["OpenAI"], responses={"default": {"description": "An error."}})
+    async def model(name: str) -> dict[str, Any]:
+        """That model, which answers to any name."""
+        card = {"id": name, "object": "model", "created": started, "owned_by": "fp8-server"}
+        return card | {"root": settings.model_id, "max_model_len": service.info.max_total_tokens}
+
+    @app.get("/version", tags=["Status"])
+    async def version() -> dict[str, str]:
+        return {"version": service.version}
 
     @app.get("/metrics", tags=["Status"])
-    def metrics() -> Response:
-        """Prometheus metrics, under TGI's names."""
+    async def metrics() -> Response:
+        """Prometheus metrics, under TGI's names and vLLM's."""
         return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
 
 
@@ -111,4 +135,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
     else:
         refusal = as_api_error(error)  # If it is a fault of ours, uvicorn logs the traceback.
         headers = {"www-authenticate": "Bearer"} if refusal.status == 401 else None
+    current_request.get().error = refusal
     return Response(to_json(refusal.body()), refusal.status, headers, media_type="application/json")

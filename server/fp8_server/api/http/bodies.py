@@ -1,6 +1,7 @@
 """Reading a request's body, within limits, and the field types that the protocols share."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 import pydantic_core
@@ -18,6 +19,8 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Field(ge=0.001, le=1000)]
 MAX_TEMPERATURE = 1000
 
+_LEAST_BYTES_PER_SECOND = 1000
+
 AnyBody = TypeVar("AnyBody", bound=Schema)
 
 
@@ -34,21 +37,28 @@ def parse_body(data: bytearray, shape: type[AnyBody]) -> AnyBody:
         raise invalid(_describe(error)) from None
 
 
-async def read_bytes(request: Request, settings: Settings) -> bytearray:
+async def read_bytes(request: Request, settings: Settings, hold: Callable[[int], None]) -> bytearray:
+    """A client may be slow, as long as it keeps sending. `hold` hears of each piece, and may refuse it."""
+    loop = asyncio.get_running_loop()
+    began = loop.time()
     limit = settings.payload_limit
     data = bytearray()
     if int(request.headers.get("content-length", 0)) > limit:
         raise _too_large(limit)
     try:
-        async with asyncio.timeout(settings.stall_seconds):
+        async with asyncio.timeout(settings.stall_seconds) as deadline:
             async for chunk in request.stream():
                 data += chunk
                 if len(data) > limit:
                     raise _too_large(limit)
+                hold(len(chunk))
+                earned = began + len(data) / _LEAST_BYTES_PER_SECOND
+                deadline.reschedule(min(loop.time(), earned) + settings.stall_seconds)
     except ClientDisconnect:
         raise client_left() from None
     except TimeoutError:
-        raise invalid(f"the body did not arrive within {settings.stall_seconds:g} s", status=408) from None
+        rate = f"came at under {_LEAST_BYTES_PER_SECOND} bytes a second"
+        raise invalid(f"the body stopped for {settings.stall_seconds:g} s, or {rate}", status=408) from None
     return data
 
 

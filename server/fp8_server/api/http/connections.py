@@ -1,7 +1,10 @@
 """The limits on a connection, below the level of a request. uvicorn's fast parser has none of its own."""
 
 import asyncio
+import fcntl
 import re
+import sys
+import termios
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -52,14 +55,30 @@ def protocol_for(settings: Settings) -> type[asyncio.Protocol]:
             super().on_body(body)
 
         def pause_writing(self) -> None:
-            """A client that stops reading is treated as one that left, which frees its work and its backlog."""
             super().pause_writing()
-            self._stall_deadline = self.loop.call_later(settings.stall_seconds, self.transport.abort)
+            self._watch_reader()
 
-        def resume_writing(self) -> None:
-            super().resume_writing()
+        def on_response_complete(self) -> None:
+            self._watch_reader()  # A reply's tail can be too short to pause writing, and closing would wait for it.
+            super().on_response_complete()
+
+        def _watch_reader(self) -> None:
             if self._stall_deadline:
                 self._stall_deadline.cancel()
+            if self.transport.get_write_buffer_size():
+                self._stall_deadline = self.loop.call_later(settings.stall_seconds, self._check_reader, self._unread())
+
+        def _check_reader(self, unread_before: int) -> None:
+            """A client that stops reading is treated as one that left, which frees its work and its backlog."""
+            if self.transport.get_write_buffer_size() and self._unread() == unread_before:
+                self.transport.abort()
+            else:
+                self._watch_reader()
+
+        def _unread(self) -> int:
+            """The kernel's queue counts too: it takes more from us only after a third of it has gone."""
+            queued = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+            return self.transport.get_write_buffer_size() + int.from_bytes(queued, sys.byteorder)
 
         def _expect_request(self) -> None:
             """uvicorn's own timer starts only after a reply, and any byte stops it."""

@@ -2,19 +2,27 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from fp8_server.api.http.errors import ApiError, generation_failed, incomplete, invalid, overloaded, unhealthy
 from fp8_server.api.http.metrics import Metrics
 from fp8_server.api.http.settings import Settings
-from fp8_server.engine.messages import StepReport
+from fp8_server.engine.messages import StepReport, Token
 from fp8_server.engine.workers.commands import Abort, Add
 from fp8_server.engine.workers.process import EngineProcess
 from fp8_server.text.events import Delta
 from fp8_server.text.jobs import Choice, Job
 from fp8_server.text.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+_DELTAS_PER_TURN = (
+    32  # A slow reader builds up a backlog, and writing all of it at once would stall every other stream.
+)
 
 
 class Generation:
@@ -25,8 +33,11 @@ class Generation:
         self.request_ids: list[int] = []
         self.unfinished = 0
         self.error: ApiError | None = None
+        self.cached_by_prompt: dict[int, int] = {}
+        self.arrived_at = time.monotonic()
         self.submitted_at = 0.0
         self.started_at: float | None = None
+        self.first_token_at: float | None = None
         self._backlog: list[Delta] = []
         self._waiter: asyncio.Future[None] | None = None
         self._streaming = False
@@ -40,6 +51,11 @@ class Generation:
     def prompt_tokens(self) -> int:
         """A prompt counts once, however many choices continue it."""
         return sum({id(choice.job.prompt): len(choice.job.prompt) for choice in self.choices}.values())
+
+    @property
+    def cached_tokens(self) -> int:
+        """Of `prompt_tokens`. A prompt's first choice counts, since the others find what that one computed."""
+        return sum(self.cached_by_prompt.values())
 
     @property
     def generated_tokens(self) -> int:
@@ -61,13 +77,18 @@ class Generation:
             self._waiter.set_result(None)
 
     async def take(self) -> list[Delta]:
-        """The backlog, as soon as there is one. Empty if woken without one."""
+        """The next deltas, as soon as there are any. Empty if woken without any."""
         self._streaming = True
         if not self._backlog and not self.error:
             self._waiter = self._loop.create_future()
             await self._waiter
         if self.error and not self._backlog:
             raise self.error
+        if len(self._backlog) > _DELTAS_PER_TURN:
+            await asyncio.sleep(0)
+            deltas = self._backlog[:_DELTAS_PER_TURN]
+            del self._backlog[:_DELTAS_PER_TURN]
+            return deltas
         deltas, self._backlog = self._backlog, []
         return deltas
 
@@ -85,6 +106,15 @@ class Generation:
         return by_choice
 
 
+@dataclass(slots=True)
+class _Live:
+    """A choice that the engine is working on."""
+
+    generation: Generation
+    choice: Choice
+    last_token_at: float | None = None
+
+
 class Dispatcher:
     def __init__(self, engine: EngineProcess, vocabulary: Vocabulary, metrics: Metrics, settings: Settings) -> None:
         self._engine = engine
@@ -94,7 +124,8 @@ class Dispatcher:
         self._ids = itertools.count()
         self._taken_slots = 0
         self._admitted: set[Generation] = set()
-        self._live: dict[int, tuple[Generation, Choice]] = {}
+        self._live: dict[int, _Live] = {}
+        self._last_tokens_at = 0.0
         self._queued: dict[int, int] = {}  # Prompt lengths of the jobs that have not started.
         self.closed_because: str | None = None
 
@@ -134,11 +165,13 @@ class Dispatcher:
         generation.choices = [Choice(index, job, self._vocabulary) for index, job in enumerate(jobs)]
         generation.request_ids = [next(self._ids) for _ in jobs]
         generation.unfinished = len(jobs)
+        generation.cached_by_prompt = {}
         generation.submitted_at = generation.submitted_at or time.monotonic()
         for request_id, choice in zip(generation.request_ids, generation.choices, strict=True):
-            self._live[request_id] = generation, choice
+            self._live[request_id] = _Live(generation, choice)
             self._queued[request_id] = len(choice.job.prompt)
-            self._engine.send(Add(choice.job.request(request_id)))
+        pairs = zip(jobs, generation.request_ids, strict=True)
+        self._engine.send(Add(tuple(job.request(request_id) for job, request_id in pairs)))
 
     def fail(self, generation: Generation, error: ApiError) -> None:
         self._abort(generation)
@@ -151,31 +184,56 @@ class Dispatcher:
             self.fail(generation, incomplete(reason))
 
     def on_report(self, report: StepReport) -> None:
-        live = self._live
+        now = time.monotonic()
         for request_id in report.started:
             self._queued.pop(request_id, None)
-            if request_id in live and (generation := live[request_id][0]).started_at is None:
-                generation.started_at = time.monotonic()
-        for token in report.tokens:
-            # The engine runs a step ahead, so tokens still arrive for a while after an abort.
-            if entry := live.get(token.request_id):
-                generation, choice = entry
-                delta = choice.push(token)
-                if delta.finish_reason:
-                    self._forget(token.request_id, abort=token.finish_reason is None)
-                generation.put(delta)
+            if (live := self._live.get(request_id)) and live.generation.started_at is None:
+                live.generation.started_at = now
+        if report.tokens:
+            self._deliver(report.tokens, now)
         for request_id, message in report.failures:
-            if entry := live.get(request_id):
-                self.fail(entry[0], generation_failed(message))
+            if live := self._live.get(request_id):
+                logger.warning("A request failed: %s", message.partition(": ")[0])  # The rest may quote its text.
+                self.fail(live.generation, generation_failed(message))
         self._metrics.observe_step(report)
 
-    def _abort(self, generation: Generation) -> None:
-        for request_id in generation.request_ids:
-            if request_id in self._live:
-                self._forget(request_id, abort=True)
+    def _deliver(self, tokens: list[Token], now: float) -> None:
+        """Runs for every token. Most follow a token of the step before, and those gaps are observed all at once."""
+        before = self._last_tokens_at
+        in_step = 0
+        for token in tokens:
+            # The engine runs a step ahead, so tokens still arrive for a while after an abort.
+            if (live := self._live.get(token.request_id)) is None:
+                continue
+            if live.last_token_at is before:
+                in_step += 1
+            elif live.last_token_at is None:
+                self._note_first_token(live, token, now)
+            else:
+                self._metrics.vllm.token_gaps.observe(now - live.last_token_at, 1)
+            live.last_token_at = now
+            delta = live.choice.push(token)
+            if delta.finish_reason:
+                del self._live[token.request_id]
+                self._metrics.vllm.count_finish(delta.finish_reason)
+                if token.finish_reason is None:
+                    self._engine.send(Abort((token.request_id,)))
+            live.generation.put(delta)
+        self._metrics.vllm.token_gaps.observe(now - before, in_step)
+        self._last_tokens_at = now
 
-    def _forget(self, request_id: int, abort: bool) -> None:
-        del self._live[request_id]
-        self._queued.pop(request_id, None)
-        if abort:
-            self._engine.send(Abort(request_id))
+    def _note_first_token(self, live: _Live, token: Token, now: float) -> None:
+        generation = live.generation
+        self._metrics.vllm.observe_first_token(
+            now - generation.arrived_at, len(live.choice.job.prompt), token.cached_tokens
+        )
+        if generation.first_token_at is None:
+            generation.first_token_at = now
+        prompt = id(live.choice.job.prompt)
+        generation.cached_by_prompt.setdefault(prompt, token.cached_tokens)
+
+    def _abort(self, generation: Generation) -> None:
+        if running := tuple(each for each in generation.request_ids if self._live.pop(each, None)):
+            self._engine.send(Abort(running))
+        for request_id in generation.request_ids:
+            self._queued.pop(request_id, None)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,14 +13,14 @@ from starlette.types import Receive, Scope, Send
 
 from fp8_server.api.http.dispatcher import Generation
 from fp8_server.api.http.errors import ApiError, as_api_error, client_left
+from fp8_server.api.http.records import current_request
 from fp8_server.api.http.service import Service
 from fp8_server.text.events import Delta
-from fp8_server.text.jobs import Job
+from fp8_server.text.jobs import Choice, Job
 from fp8_server.text.schema import Schema
 
-logger = logging.getLogger(__name__)
-
-_INLINE_TOKENS = 500  # A reply about more tokens than this is written by a worker.
+_INLINE_TOKENS = 500  # A reply that lists more tokens than this, alternatives included, is written by a worker.
+_PIECE_BYTES = 256 * 1024
 
 
 def to_json(value: Any) -> str:
@@ -94,7 +93,7 @@ class Exchange(Response):
         super().__init__()
         self._service = service
         self._route = route
-        self._arrived_at = time.monotonic()
+        self._record = current_request.get()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
@@ -103,8 +102,12 @@ class Exchange(Response):
         service.metrics.requests.inc()
         try:
             service.dispatcher.check_room(1)  # Before the body is read: refusing must be cheaper than serving.
-            translation = self._route.translate(service, await service.read_body(request, self._route.body))
+            body = await service.read_body(request, self._route.body)
+            self._record.adopt_id(getattr(body, "request_id", None))
+            translation = self._route.translate(service, body)
             with service.dispatcher.admit(translation.sequences) as generation:
+                generation.arrived_at = self._record.arrived_at
+                self._record.generation = generation
                 watcher = asyncio.create_task(self._watch_client(receive, generation))
                 try:
                     service.dispatcher.start(generation, await translation.jobs(generation))
@@ -139,8 +142,7 @@ class Exchange(Response):
         def write() -> bytes:
             return to_json(translation.reply(generation, outputs)).encode()
 
-        scored = sum(len(choice.job.prompt) for choice in generation.choices if choice.job.prompt_logprobs is not None)
-        is_short = scored + generation.generated_tokens <= _INLINE_TOKENS
+        is_short = sum(map(_listed_tokens, generation.choices)) <= _INLINE_TOKENS
         body = write() if is_short else await self._service.in_worker(write)
         headers = {
             "content-type": "application/json",
@@ -152,11 +154,15 @@ class Exchange(Response):
             **{f"x-{part}-time": int(timings[part] * 1000) for part in ("total", "validation", "queue", "inference")},
         }
         await self._send_headers(translation, headers, send)
-        await send({"type": "http.response.body", "body": body})
+        # Each piece waits for the client to take the last, so the request keeps its slots until it has read them all.
+        for start in range(0, len(body), _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            await send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
 
     async def _stream(self, translation: Translation, generation: Generation, send: Send) -> None:
         headers = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
         await self._send_headers(translation, headers, send)
+        send = self._record.send
         to_event = translation.event
         try:
             while True:
@@ -179,19 +185,23 @@ class Exchange(Response):
     def _record_success(self, generation: Generation) -> dict[str, float]:
         now = time.monotonic()
         started_at = generation.started_at or generation.submitted_at
-        total = now - self._arrived_at
+        total = now - generation.arrived_at
         timings = {
             "total": total,
-            "validation": generation.submitted_at - self._arrived_at,
+            "validation": generation.submitted_at - generation.arrived_at,
             "queue": started_at - generation.submitted_at,
             "inference": now - started_at,
             "per_token": (now - started_at) / max(choice.generated for choice in generation.choices),
         }
         self._service.metrics.observe_success(timings, generation.choices)
-        logger.debug("Answered %d + %d tokens in %.3f s", generation.prompt_tokens, generation.generated_tokens, total)
         return timings
 
     def _record_failure(self, error: ApiError) -> None:
         self._service.metrics.count_failure(error.kind)
-        level = logging.WARNING if error.kind == "generation" else logging.DEBUG
-        logger.log(level, "A request ended with status %d: %r", error.status, error.message)
+        self._record.error = error
+
+
+def _listed_tokens(choice: Choice) -> int:
+    job = choice.job
+    scored = 0 if job.prompt_logprobs is None else len(job.prompt) * (1 + job.prompt_logprobs)
+    return scored + choice.generated * (1 + (job.logprobs or 0))

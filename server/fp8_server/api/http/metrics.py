@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram, Metric, generate_latest
 
+from fp8_server.api.http.settings import Settings
+from fp8_server.api.http.vllm_metrics import VllmMetrics
 from fp8_server.engine.messages import StepReport
+from fp8_server.engine.options import EngineInfo
 from fp8_server.text.jobs import Choice
 
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
@@ -22,10 +25,9 @@ _FAILURE_LABELS = {
 
 
 class Metrics:
-    def __init__(
-        self, max_input_tokens: int, max_total_tokens: int, max_batch_total_tokens: int, replica: str | None = None
-    ) -> None:
-        self._common_labels = {"replica": replica} if replica else {}
+    def __init__(self, info: EngineInfo, settings: Settings, max_input_tokens: int) -> None:
+        self.vllm = VllmMetrics(info, settings.model_name)
+        self._common_labels = {"replica": settings.replica} if settings.replica else {}
         self._registry = CollectorRegistry()
         self._counter_names: list[str] = []
         counter = self._counter
@@ -43,13 +45,13 @@ class Metrics:
             "per_token": histogram("tgi_request_mean_time_per_token_duration", "Seconds of inference per token"),
         }
         self._input_length = histogram("tgi_request_input_length", "Prompt tokens", _steps(max_input_tokens))
-        self._generated = histogram("tgi_request_generated_tokens", "Tokens generated", _steps(max_total_tokens))
-        self._max_new_tokens = histogram("tgi_request_max_new_tokens", "Tokens allowed", _steps(max_total_tokens))
+        self._generated = histogram("tgi_request_generated_tokens", "Tokens generated", _steps(info.max_total_tokens))
+        self._max_new_tokens = histogram("tgi_request_max_new_tokens", "Tokens allowed", _steps(info.max_total_tokens))
 
         self._waiting = gauge("tgi_queue_size", "Sequences that wait for the engine")
         self._running = gauge("tgi_batch_current_size", "Sequences that are running")
         self._held = gauge("tgi_batch_current_max_tokens", "Cache capacity that running sequences hold")
-        gauge("tgi_batch_max_total_tokens", "Capacity of the KV cache").set(max_batch_total_tokens)
+        gauge("tgi_batch_max_total_tokens", "Capacity of the KV cache").set(info.max_batch_total_tokens)
         self._next_size = histogram("tgi_batch_next_size", "Sequences that joined the batch together", range(1, 1025))
         self._steps = counter("tgi_batch_inference_count", "Engine steps", "method")
         self._good_steps = counter("tgi_batch_inference_success", "Engine steps in which nothing failed", "method")
@@ -67,6 +69,7 @@ class Metrics:
 
     def observe_success(self, timings: dict[str, float], choices: Sequence[Choice]) -> None:
         self._successes.inc()
+        self.vllm.observe_success(timings["total"], timings["queue"], choices)
         for part, seconds in timings.items():
             self._timings[part].observe(seconds)
         for choice in choices:
@@ -78,6 +81,7 @@ class Metrics:
         self._failures.labels(_FAILURE_LABELS[error_type]).inc()
 
     def observe_step(self, report: StepReport) -> None:
+        self.vllm.observe_step(report)
         self._waiting.set(report.waiting)
         self._running.set(report.running)
         self._held.set(report.held_tokens)
@@ -90,7 +94,7 @@ class Metrics:
                 histogram.labels(report.method).observe(report.seconds)
 
     def collect(self) -> Iterator[Metric]:
-        for family in self._registry.collect():
+        for family in (*self._registry.collect(), *self.vllm.collect()):
             family.samples = [each._replace(labels=each.labels | self._common_labels) for each in family.samples]
             yield family
 

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import gc
 import logging
+import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import uvloop
 from fp8_server.api.http.app import create_app
 from fp8_server.api.http.connections import protocol_for
 from fp8_server.api.http.exchange import Route
+from fp8_server.api.http.records import Trace
 from fp8_server.api.http.service import Service
 from fp8_server.api.http.settings import Settings
 from fp8_server.engine.run.grammar import enlarge_thread_stacks
@@ -24,18 +27,36 @@ from fp8_server.text.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 2  # For error replies to go out once the requests have been ended.
+_SWITCH_SECONDS = 0.001  # How long a busy worker can keep the interpreter from the event loop. Python's own is 5 ms.
 
 
 def serve(engine: EngineProcess, listener: socket.socket, settings: Settings, routes: Sequence[Route]) -> int:
     """Wait for the engine, then listen on the bound socket. Returns the exit status."""
-    enlarge_thread_stacks()
+    prepare_process()
     folder = Path(settings.model_id)
     # A large tokenizer takes a while to load. Where its place is known, do that while the engine loads too.
     early = Vocabulary(folder) if (folder / "tokenizer.json").is_file() else None
-    info = engine.wait_until_ready()
-    with contextlib.closing(Service(engine, info, early or Vocabulary(info.folder), settings)) as service:
-        _listen(listener)
-        return uvloop.run(_Server(service, engine, routes).run_until_stopped(listener))
+    with tracing(settings) as trace:
+        info = engine.wait_until_ready()
+        with contextlib.closing(Service(engine, info, early or Vocabulary(info.folder), settings)) as service:
+            _listen(listener)
+            return uvloop.run(_Server(service, engine, routes, trace).run_until_stopped(listener))
+
+
+def prepare_process() -> None:
+    enlarge_thread_stacks()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    # Each open request is a socket, and the usual soft limit of 1024 files is less than the queue.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def tracing(settings: Settings) -> contextlib.AbstractContextManager[Trace | None]:
+    if not settings.otlp_endpoint:
+        return contextlib.nullcontext()
+    from fp8_server.api.http.tracing import exporting
+
+    return exporting(settings.otlp_endpoint, settings)
 
 
 def _listen(listener: socket.socket) -> None:
@@ -48,9 +69,9 @@ def _listen(listener: socket.socket) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, engine: EngineProcess, routes: Sequence[Route]) -> None:
+    def __init__(self, service: Service, engine: EngineProcess, routes: Sequence[Route], trace: Trace | None) -> None:
         config = uvicorn.Config(
-            create_app(service, routes),
+            create_app(service, routes, trace),
             http=protocol_for(service.settings),
             ws="none",
             lifespan="off",
@@ -58,6 +79,7 @@ class _Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            backlog=socket.SOMAXCONN,
             timeout_keep_alive=service.settings.idle_seconds,
         )
         super().__init__(config)
@@ -69,7 +91,9 @@ class _Server(uvicorn.Server):
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._drain)
         loop.add_signal_handler(signal.SIGINT, self._stop, "the server was interrupted", 128 + signal.SIGINT)
-        self._engine.listen(self._service.dispatcher.on_report, self._on_engine_exit)
+        self._engine.listen(
+            self._service.dispatcher.on_report, self._on_engine_loss, self._service.settings.engine_timeout
+        )
         gc.freeze()  # Or each full collection would walk every imported module, and pause all streams.
         await self.serve([listener])
         return self._status
@@ -91,9 +115,9 @@ class _Server(uvicorn.Server):
         self.should_exit = True
         asyncio.get_running_loop().call_later(seconds, self._stop, "the server is shutting down", 0)
 
-    def _on_engine_exit(self) -> None:
-        logger.error("The engine %s. Stopping.", self._engine.describe_exit())
-        self._stop("the engine died", 1)
+    def _on_engine_loss(self, reason: str, details: str) -> None:
+        logger.error("%s Stopping.", details)
+        self._stop(reason, 1)
 
     def _stop(self, reason: str, status: int) -> None:
         self._status = self._status or status

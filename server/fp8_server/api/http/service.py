@@ -1,22 +1,23 @@
 """What every route works with: the model's text side, its limits, and the way to the engine."""
 
-import asyncio
 import dataclasses
 import hmac
 import logging
+import os
+import random
 import re
-import secrets
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 
 from fp8_server.api.http.bodies import AnyBody, parse_body, read_bytes
 from fp8_server.api.http.dispatcher import Dispatcher, Generation
-from fp8_server.api.http.errors import ApiError, invalid
+from fp8_server.api.http.errors import ApiError, invalid, overloaded
 from fp8_server.api.http.metrics import Metrics
+from fp8_server.api.http.records import RequestRecord, current_request
 from fp8_server.api.http.settings import Settings, installed_version
+from fp8_server.api.http.workers import Workers
 from fp8_server.engine.messages import Sampling
 from fp8_server.engine.options import EngineInfo
 from fp8_server.engine.workers.process import EngineProcess
@@ -32,6 +33,7 @@ Result = TypeVar("Result")
 
 _INLINE_BODY_BYTES = 128 * 1024  # Above a long prompt's size. The worst 2 MB body takes a second to validate.
 _INLINE_CHARACTERS = 1000  # Tokenizing this much takes about as long as a trip to a worker.
+_INLINE_TEXT_BODY_BYTES = 4096  # A larger body may hold a thousand short prompts.
 _PROMISED_TOKENS = 1024  # TGI refuses a request unless this much of its max_new_tokens fits.
 _SMALLEST = 1e-5  # Smaller temperatures and probabilities act the same, until they vanish in float32.
 
@@ -49,17 +51,17 @@ class Service:
         self.vocabulary = vocabulary
         vocabulary.mark_special(info.eos_token_ids)
         self.templates = ChatTemplates(info.folder)
-        self.metrics = Metrics(
-            self.max_input_tokens, info.max_total_tokens, info.max_batch_total_tokens, settings.replica
-        )
+        self.metrics = Metrics(info, settings, self.max_input_tokens)
         self.dispatcher = Dispatcher(engine, vocabulary, self.metrics, settings)
         self.version = installed_version()
         self.compute_type = re.sub(r"[^!-~]+", "-", settings.compute_type or f"1-{info.device_name.lower()}")
-        self._workers = ThreadPoolExecutor(settings.validation_workers, thread_name_prefix="validation")
+        self._workers = Workers(settings.validation_workers)
+        self._seeds = random.Random(settings.seed)
+        self._large_bodies: set[RequestRecord] = set()
         self._warnings: set[str] = set()
 
     def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -67,25 +69,47 @@ class Service:
             logger.warning(message)
 
     def authorize(self, request: Request) -> None:
-        if self.settings.api_key is None:
+        if not self.settings.api_keys:
             return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self.settings.api_key.encode()):
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        offers = [token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        keys = map(os.fsencode, self.settings.api_keys)
+        if not any(hmac.compare_digest(offer.encode("latin-1"), key) for key in keys for offer in offers):
             raise ApiError(401, "unauthorized", "This server needs its key, as `Authorization: Bearer <key>`.")
 
     async def in_worker(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """For work whose size the client chooses: on the event loop it would stall every stream."""
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
+        record = current_request.get()
+
+        def unless_ended() -> Result:
+            if record.generation and record.generation.error:
+                raise record.generation.error
+            return work(*arguments)
+
+        return await self._workers.run(record.body_bytes, unless_ended)
 
     async def read_body(self, request: Request, shape: type[AnyBody]) -> AnyBody:
-        data = await read_bytes(request, self.settings)
+        data = await read_bytes(request, self.settings, self._hold)
         if len(data) <= _INLINE_BODY_BYTES:
             return parse_body(data, shape)
         with self.dispatcher.admit(1):  # Bounds how many bodies can wait for a worker.
             return await self.in_worker(parse_body, data, shape)
 
+    def _hold(self, count: int) -> None:
+        """Large bodies share a budget. Small ones are outside it, so that the large cannot lock them out."""
+        record = current_request.get()
+        record.body_bytes += count
+        if record.body_bytes <= _INLINE_BODY_BYTES:
+            return
+        if record not in self._large_bodies:
+            self._large_bodies.add(record)
+            record.on_end.append(lambda: self._large_bodies.remove(record))
+        held = sum(each.body_bytes for each in self._large_bodies)
+        if held > max(self.settings.max_held_bytes, self.settings.payload_limit):
+            raise overloaded(f"open requests hold {held} bytes")
+
     async def encode(self, text: str) -> list[int]:
-        if len(text) <= _INLINE_CHARACTERS:
+        if len(text) <= _INLINE_CHARACTERS and current_request.get().body_bytes <= _INLINE_TEXT_BODY_BYTES:
             return self.vocabulary.encode(text)
         return await self.in_worker(self.vocabulary.encode, text)
 
@@ -139,7 +163,7 @@ class Service:
         """Give a choice its seed, and bring extreme settings into the range that the sampler computes in."""
         return dataclasses.replace(
             sampling,
-            seed=secrets.randbits(64) if seed is None else seed % 2**64,
+            seed=self._seeds.getrandbits(64) if seed is None else seed % 2**64,
             temperature=sampling.temperature and max(sampling.temperature, _SMALLEST),
             top_k=sampling.top_k if 0 < sampling.top_k < self.info.vocab_size else 0,
             top_p=max(sampling.top_p, _SMALLEST),

@@ -13,7 +13,7 @@ Received = TypeVar("Received")
 
 
 class Channel(Generic[Sent, Received]):
-    """What the socket will not take waits in memory. The requests that were admitted bound how much that can be."""
+    """What the socket will not take waits in memory, and it is for the sender to bound that."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)

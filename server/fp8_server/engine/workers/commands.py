@@ -7,11 +7,21 @@ from fp8_server.engine.options import EngineInfo
 
 
 class Add(NamedTuple):
-    request: Request
+    """Requests that share a prompt come in one command, which holds the prompt once."""
+
+    requests: tuple[Request, ...]
 
 
 class Abort(NamedTuple):
-    request_id: int
+    request_ids: tuple[int, ...]
+
+
+class Ping(NamedTuple):
+    """Answered between two steps."""
+
+
+class Pong(NamedTuple):
+    pass
 
 
 class Ready(NamedTuple):
@@ -36,5 +46,5 @@ class Stepped(NamedTuple):
         return StepReport(list(map(Token._make, self.tokens)), *self.rest)
 
 
-Command = Add | Abort
-Reply = Ready | StartFailed | Stepped
+Command = Add | Abort | Ping
+Reply = Ready | StartFailed | Stepped | Pong

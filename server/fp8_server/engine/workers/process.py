@@ -13,10 +13,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
-from fp8_server.engine.messages import Failure, StepReport
+from fp8_server.engine.messages import Failure, Request, StepReport
 from fp8_server.engine.options import EngineInfo, EngineOptions
 from fp8_server.engine.workers.channel import Channel
-from fp8_server.engine.workers.commands import Abort, Add, Command, Ready, Reply, StartFailed, Stepped
+from fp8_server.engine.workers.commands import Abort, Add, Command, Ping, Pong, Ready, Reply, StartFailed, Stepped
+from fp8_server.engine.workers.watchdog import TICK_SECONDS, Watchdog
 
 if TYPE_CHECKING:
     from fp8_server.engine.run.engine import Engine
@@ -70,6 +71,9 @@ class EngineProcess:
         self._channel = Channel[_Start | Command, Reply](ours)
         self._channel.send(_Start(load, set_up_logging))
         self._ready = False
+        self._on_cpu = False
+        self._is_backed_up = False
+        self._unsent: dict[int, Add] = {}  # By the id of each one's first request.
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +85,8 @@ class EngineProcess:
                 self._process.wait(_EXIT_SECONDS if self._ready else 0)
         finally:
             self._process.kill()
-            self._process.communicate()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # Inside a hung driver, even SIGKILL has to wait.
+                self._process.communicate(timeout=_EXIT_SECONDS)
 
     def wait_until_ready(self) -> EngineInfo:
         """Raises ValueError, with a finished message, if the engine cannot start."""
@@ -97,6 +102,7 @@ class EngineProcess:
         match reply:
             case Ready(info):
                 self._ready = True
+                self._on_cpu = info.device_name == "cpu"
                 return info
             case StartFailed(message):
                 raise ValueError(message)
@@ -111,33 +117,74 @@ class EngineProcess:
             return "was killed (SIGKILL, which often means too little memory)"
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
-    def listen(self, on_report: Callable[[StepReport], None], on_exit: Callable[[], None]) -> None:
-        """Have the running event loop call back with each report, and once if the engine dies."""
+    def listen(
+        self, on_report: Callable[[StepReport], None], on_loss: Callable[[str, str], None], timeout_seconds: int
+    ) -> None:
+        """Have the running event loop call back with each report, and once if the engine dies or is stuck.
+
+        `on_loss` gets a reason for clients, and a sentence for the log. A timeout of 0 waits for ever.
+        """
         loop = asyncio.get_running_loop()
+        watchdog = Watchdog(timeout_seconds, self._cpu_seconds if self._on_cpu else None)
 
         def read() -> None:
             try:
                 replies = self._channel.receive()
             except EOFError:
                 loop.remove_reader(self._channel.fileno())
-                on_exit()
+                watcher.cancel()
+                on_loss("the engine died", f"The engine {self.describe_exit()}.")
                 return
+            watchdog.hear()
             for reply in replies:
                 match reply:
                     case Stepped():
                         on_report(reply.unpack())
 
+        async def watch() -> None:
+            if not timeout_seconds:
+                return
+            while not watchdog.tick():
+                if not self._is_backed_up:
+                    self.send(Ping())
+                await asyncio.sleep(TICK_SECONDS)
+            loop.remove_reader(self._channel.fileno())
+            self._ready = False
+            for each in (self, *self._followers):
+                each._process.kill()
+            cure = "If a step can really take that long, raise --engine-timeout."
+            on_loss("the engine is stuck", f"The engine gave no sign of life for {timeout_seconds} s. {cure}")
+
+        watcher = loop.create_task(watch())
         loop.add_reader(self._channel.fileno(), read)
 
     def send(self, command: Command) -> None:
-        """Call from the event loop that listens."""
-        if not self._channel.send(command):
-            loop = asyncio.get_running_loop()
-            loop.add_writer(self._channel.fileno(), self._flush, loop)
+        """Call from the event loop that listens. Requests that are aborted while the engine reads nothing leave
+        nothing behind, so what waits here is bounded by what is still wanted."""
+        match command:
+            case Add(requests) if self._is_backed_up:
+                self._unsent[requests[0].id] = command
+            case Abort(request_ids) if request_ids[0] in self._unsent:
+                del self._unsent[request_ids[0]]  # None of them has begun, so they are aborted together.
+            case _ if not self._channel.send(command):
+                self._is_backed_up = True
+                asyncio.get_running_loop().add_writer(self._channel.fileno(), self._flush)
 
-    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
-        if self._channel.flush():
-            loop.remove_writer(self._channel.fileno())
+    def _flush(self) -> None:
+        if not self._channel.flush():
+            return
+        if self._unsent:
+            self._channel.send(self._unsent.pop(next(iter(self._unsent))))
+        else:
+            self._is_backed_up = False
+            asyncio.get_running_loop().remove_writer(self._channel.fileno())
+
+    def _cpu_seconds(self) -> float:
+        import psutil  # Not before the child has been started.
+
+        with contextlib.suppress(psutil.NoSuchProcess):  # A death is reported through the channel.
+            return sum(sum(psutil.Process(each._process.pid).cpu_times()[:2]) for each in (self, *self._followers))
+        return 0.0
 
 
 def _main(descriptor: int) -> None:
@@ -182,13 +229,13 @@ def _run(engine: "Engine", channel: Channel[Reply, Command]) -> None:
         refusals = []
         for command in commands:
             match command:
-                case Add(request):
-                    try:
-                        engine.add(request)
-                    except ValueError as error:
-                        refusals.append(Failure(request.id, str(error)))
-                case Abort(request_id):
-                    engine.abort(request_id)
+                case Add(requests):
+                    refusals += _add(engine, requests)
+                case Abort(request_ids):
+                    for request_id in request_ids:
+                        engine.abort(request_id)
+                case Ping():
+                    channel.send(Pong())
         if refusals:
             channel.send(Stepped.pack(last._replace(tokens=[], failures=refusals, started=[], method=None)))
         if engine.has_work:
@@ -196,6 +243,16 @@ def _run(engine: "Engine", channel: Channel[Reply, Command]) -> None:
             if report.method is not None or report != last:  # An engine that waits for a grammar has no news.
                 channel.send(Stepped.pack(report))
             last = report
+
+
+def _add(engine: "Engine", requests: Sequence[Request]) -> list[Failure]:
+    refusals = []
+    for request in requests:
+        try:
+            engine.add(request)
+        except ValueError as error:
+            refusals.append(Failure(request.id, str(error)))
+    return refusals
 
 
 def _exit_with_parent() -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fp8.ops.attention.batch import CONTEXT_MULTIPLE
+from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.load import load_weights
 from fp8_loaders.plan.load_plan import LoadPlan
@@ -104,7 +105,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
         context = min(context, size.tokens)
         caches = Caches(architecture.states(), size.units, storage, kv_scales)
         runner = Runner(decoder, caches, limits.sequences, group.announce if group and leads else None)
-        if device.type == "cuda" and (group is None or group.can_be_recorded):
+        if device.type == "cuda" and not options.enforce_eager and (group is None or group.can_be_recorded):
             runner.capture_graphs(context)
         if device.type == "cuda" and leads:
             warm_up(runner, limits, context)
@@ -125,6 +126,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
         max_total_tokens=context,
         max_batch_total_tokens=size.tokens,
         summary=summary,
+        page_tokens=PAGE_SIZE,
     )
     return _Rank(info, runner, limits, group)
 

@@ -44,7 +44,7 @@ def test_a_full_server_refuses_at_once_stays_healthy_and_finishes_what_it_took(l
 
 
 def test_queued_tokens_are_bounded_too(launch_scripted):
-    server = launch_scripted(env=settings(max_queued_tokens=100)).wait_until_ready()
+    server = launch_scripted("--max-queued-tokens", 100).wait_until_ready()
     waiting = server.send("/generate", body_for("queue()".ljust(200)))  # An empty queue takes any prompt.
     server.wait_for_metric("tgi_queue_size", 1)
     assert server.request("/generate", body_for("say(x)")).status == 429

@@ -4,7 +4,7 @@ import pytest
 
 HELLO = {"inputs": "say(hi)", "prompt": "say(hi)", "messages": [{"role": "user", "content": "say(hi)"}]}
 GUARDED = ["/", "/generate", "/generate_stream", "/tokenize", "/v1/completions", "/v1/chat/completions"]
-OPEN = ["/", "/health", "/ping", "/info", "/metrics", "/v1/models"]
+OPEN = ["/", "/health", "/ping", "/info", "/metrics", "/v1/models", "/v1/models/{name}", "/version"]
 
 
 @pytest.mark.parametrize("path", ["/", "/health", "/ping"])
@@ -27,7 +27,7 @@ def test_info_and_models_name_the_model_and_tgis_default_limits(scripted_server,
         "docker_label",
     }
     assert info["model_id"] == model["id"] == str(scripted_folder)
-    assert model.keys() == {"id", "object", "created", "owned_by"}
+    assert model.keys() == {"id", "object", "created", "owned_by", "root", "max_model_len"}
 
 
 @pytest.mark.parametrize(("path", "status"), [("/tokenizer_info", 404), ("/generate", 405)])
@@ -90,7 +90,7 @@ def test_metrics_have_tgis_names_and_buckets_and_count_each_request_once(launch_
     assert server.metric("tgi_batch_max_total_tokens") == 8 * 4096
     text = server.request("/metrics").text
     assert "# TYPE tgi_request_count counter\ntgi_request_count 4" in text
-    assert not re.search(r"_total\b|_created", text)
+    assert not re.search(r"tgi_\w*_total\b|_created", text)
     for name, first, count in [
         *((f"request{part}_duration", 0.00015, 35) for part in ("", "_validation", "_queue", "_inference")),
         ("request_mean_time_per_token_duration", 0.00015, 35),

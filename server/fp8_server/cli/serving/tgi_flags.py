@@ -1,16 +1,12 @@
 """TGI's flags that do nothing here or cannot be honoured. They stay out of `--help`, but manifests still set them."""
 
-import difflib
-import re
 from collections.abc import Iterator, Mapping
 from inspect import Parameter
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 _NO_WATERMARK = "text is not watermarked"
-_NO_TRACES = "traces are not exported"
 _NO_SHARDS = "ranks find each other by themselves, or through torchrun"
 _NO_TUNNEL = "no tunnel is built in. Run ngrok beside the server"
 _ROPE_IN_CONFIG = "RoPE scaling comes from the checkpoint. Set it in config.json"
@@ -26,8 +22,6 @@ IGNORED = {
     "disable-usage-stats": "no usage statistics are sent",
     "disable-crash-reports": "no crash reports are sent",
     "prometheus-port": "metrics are at /metrics on the main port",
-    "otlp-endpoint": _NO_TRACES,
-    "otlp-service-name": _NO_TRACES,
     "shard-uds-path": _NO_SHARDS,
     "master-addr": _NO_SHARDS,
     "master-port": _NO_SHARDS,
@@ -46,7 +40,7 @@ REFUSED = {
     "ngrok-authtoken": _NO_TUNNEL,
     "ngrok-edge": _NO_TUNNEL,
 }
-_SWITCHES = {
+SWITCHES = {
     "trust-remote-code",
     "disable-custom-kernels",
     "disable-usage-stats",
@@ -56,22 +50,6 @@ _SWITCHES = {
 }
 # ENV is too common a variable to mean this flag, and torchrun sets the other two for itself.
 _WITHOUT_VARIABLE = ("env", "master-addr", "master-port")
-
-
-class ServeCommand(TyperCommand):
-    """Takes TGI's switches with or without a value, and never repeats an unknown argument, which may be a secret."""
-
-    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
-        context.ignore_unknown_options = context.allow_extra_args = True
-        arguments = ["--env" if argument == "-e" else argument for argument in arguments]
-        for index, (argument, following) in enumerate(zip(arguments, [*arguments[1:], "--"], strict=False)):
-            if argument.startswith("--") and argument[2:] in IGNORED | REFUSED and re.match(r"-\D", following):
-                if argument[2:] not in _SWITCHES:
-                    raise ValueError(f"{argument} needs a value.")
-                arguments[index] += "=true"
-        if unknown := super().parse_args(context, arguments):
-            _refuse_unknown(unknown[0], [flag for parameter in self.params for flag in parameter.opts])
-        return []
 
 
 def parameters() -> Iterator[Parameter]:
@@ -86,17 +64,9 @@ def review(values: Mapping[str, Any]) -> list[str]:
     notes = []
     for name in IGNORED | REFUSED:
         value = values[name.replace("-", "_")]
-        if not value or (name in _SWITCHES and value.lower() in ("false", "0")):
+        if not value or (name in SWITCHES and value.lower() in ("false", "0")):
             continue
         if name in REFUSED:
             raise ValueError(f"--{name} is not supported: {REFUSED[name]}.")
         notes.append(f"--{name} has no effect: {IGNORED[name]}.")
     return notes
-
-
-def _refuse_unknown(argument: str, flags: list[str]) -> NoReturn:
-    if not argument.startswith("-"):
-        raise ValueError("Only flags are taken, but one argument is not. Name the model with --model-id.")
-    flag = argument.partition("=")[0]
-    close = difflib.get_close_matches(flag, flags, n=1)
-    raise ValueError(f"No such flag: {flag}. " + (f"Did you mean {close[0]}?" if close else "See --help."))

@@ -1,0 +1,39 @@
+"""Threads for the work whose size a client chooses, arranged so that no request waits behind a much larger one."""
+
+import asyncio
+import bisect
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+_LANE_LIMITS = (16 * 1024, 512 * 1024)  # Bytes of a body: a short chat, an agent's history. The last lane has no limit.
+_PATIENCE_SECONDS = 0.1
+_MAX_OVERDUE = 32
+
+
+class Workers:
+    """Each size of request has its own lane, in which `count` pieces of work run at a time."""
+
+    def __init__(self, count: int) -> None:
+        self._lanes = [asyncio.Semaphore(count) for _ in range(len(_LANE_LIMITS) + 1)]
+        self._overdue: set[asyncio.Future] = set()
+        self._threads = ThreadPoolExecutor(count * len(self._lanes) + _MAX_OVERDUE, thread_name_prefix="validation")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def run(self, body_bytes: int, work: Callable[[], Result]) -> Result:
+        lane = self._lanes[bisect.bisect_left(_LANE_LIMITS, body_bytes)]
+        async with lane:
+            result = asyncio.get_running_loop().run_in_executor(self._threads, work)
+            # A small request can be slow too, in a template or a schema. It then steps aside and lets others pass.
+            # The largest may not, since each takes a great deal of memory to tokenize.
+            if lane is not self._lanes[-1]:
+                await asyncio.wait([result], timeout=_PATIENCE_SECONDS)
+            if result.done() or lane is self._lanes[-1] or len(self._overdue) >= _MAX_OVERDUE:
+                return await result
+            self._overdue.add(result)
+            result.add_done_callback(self._overdue.discard)
+        return await result
