@@ -25,7 +25,7 @@ from fp8.ops.rope import kernel as rope_kernel
 from fp8.ops.routing import kernel as routing_kernel
 from fp8_server.engine.messages import Sampling
 from fp8_server.engine.run.sampling import kernels as sampling
-from fp8_server.engine.run.sampling.rules import Rules
+from fp8_server.engine.run.sampling.rules import Row, Rules
 from numerics import E4M3, E5M2, FNUZ, GPUS, randn
 from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
 
@@ -101,10 +101,12 @@ def attention():
 
 
 def sampler():
-    scores, rules = randn(2, 128256), Rules.of([Sampling(temperature=1.0)] * 2, [0, 0], 128256, CPU)
+    scores, tokens = randn(2, 128256), torch.zeros(2, dtype=torch.int32)
+    rules = Rules.of([Row(Sampling())] * 2, None, 128256, CPU)
+    sampling.draw_greedily(scores, tokens)
     sampling.truncate(scores, rules)
-    for given in (rules, None):
-        sampling.draw(scores, given, torch.empty(2, dtype=torch.int32))
+    sampling.draw(scores, rules, tokens)
+    sampling.logprobs(scores, rules, tokens, 5)
 
 
 if __name__ == "__main__":

@@ -2,18 +2,19 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fp8_server.engine.messages import Failure, FinishReason, Logprobs, Request, StepMethod, StepReport, Token
 from fp8_server.engine.options import EngineInfo
+from fp8_server.engine.run.constraints import Constraint, fill_masks, is_constrained
 from fp8_server.engine.run.grammar import GrammarError, Grammars, Matcher
 from fp8_server.engine.run.memory import SCORED_ROWS_AT_ONCE
 from fp8_server.engine.run.runner import Runner, running_on
+from fp8_server.engine.run.sampling.rules import NOTHING_LEFT, Masks
 from fp8_server.engine.run.step import Step
 from fp8_server.engine.schedule.scheduler import Scheduler
 from fp8_server.engine.schedule.sequence import Sequence
@@ -21,6 +22,10 @@ from fp8_server.engine.schedule.sequence import Sequence
 NOT_FINITE = (
     "The model's scores for the next token are not finite. Check the checkpoint, and try --dtype bfloat16 if it runs "
     "in float16."
+)
+NO_TOKEN_ALLOWED = (
+    "No token of this model can come next: the grammar, allowed_token_ids and bad_words rule out all of them. Loosen "
+    "one of these."
 )
 
 
@@ -34,7 +39,7 @@ class Engine:
         self._runner = runner
         self._scheduler = scheduler
         self._on_close = on_close
-        self._matchers: dict[Sequence, Matcher] = {}
+        self._constraints: dict[Sequence, Constraint] = {}
         self._grammars = Grammars(self.info.folder, self.info.vocab_size, self.info.eos_token_ids)
         self._sequences: dict[int, Sequence] = {}
         self._compiling: dict[int, Future[Matcher]] = {}
@@ -52,11 +57,10 @@ class Engine:
             raise ValueError(f"Request {request.id} is still running. Give each request its own id.")
         if request.max_new_tokens < 1:
             raise ValueError(f"max_new_tokens is {request.max_new_tokens}. Ask for at least 1.")
-        if request.sampling.logit_bias:
-            self._check_tokens(list(request.sampling.logit_bias), self.info.vocab_size)
+        self._check_listed_tokens(request)
         sequence = self._sequences[request.id] = Sequence(request, self.info.max_total_tokens)
         if request.sampling.grammar is None:
-            self._scheduler.add(sequence)
+            self._enqueue(sequence, None)
         else:
             self._compiling[request.id] = self._grammars.compile(request.sampling.grammar)
 
@@ -87,12 +91,15 @@ class Engine:
             for sequence, token, logprobs in finished.read():
                 if not sequence.ended:
                     self._accept(sequence, token, logprobs, tokens, failures)
+            if self._constraints:
+                self._advance_constraints(tokens)
             now = time.perf_counter()
             method = StepMethod.PREFILL if finished.holds_prompt else StepMethod.DECODE
             seconds = now - max(finished.launched_at, self._last_read_at)
             self._last_read_at = now
         if self._launched is not None:
-            self._launched.launch_sampling(self._allowed_tokens(self._launched.drawing, failures))
+            masks = self._masks(self._launched.drawing, failures) if self._constraints else None
+            self._launched.launch_sampling(masks)
         return StepReport(
             tokens,
             failures,
@@ -140,7 +147,25 @@ class Engine:
     def _check_tokens(self, token_ids: list[int], most: int) -> None:
         if not 0 < len(token_ids) <= most:
             raise ValueError(f"The prompt has {len(token_ids)} tokens. It must have between 1 and {most}.")
-        for token in (min(token_ids), max(token_ids)):
+        self._check_ids(token_ids)
+
+    def _check_listed_tokens(self, request: Request) -> None:
+        sampling = request.sampling
+        self._check_ids([*sampling.logit_bias, *request.stop_token_ids])
+        runs = [("A bad word", word) for word in sampling.bad_words]
+        if sampling.allowed_token_ids is not None:
+            runs.append(("allowed_token_ids", sampling.allowed_token_ids))
+        if request.reasoning is not None:
+            runs.append(("The marker that closes reasoning", request.reasoning.closing))
+            if not request.reasoning.opened:
+                runs.append(("The marker that opens reasoning", request.reasoning.opening))
+        for name, token_ids in runs:
+            if not token_ids:
+                raise ValueError(f"{name} has no tokens. Give it at least one, or leave it out.")
+            self._check_ids(token_ids)
+
+    def _check_ids(self, token_ids: Collection[int]) -> None:
+        for token in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token < self.info.vocab_size:
                 raise ValueError(f"There is no token {token}. Use ids from 0 to {self.info.vocab_size - 1}.")
 
@@ -150,55 +175,77 @@ class Engine:
         for request_id in [request_id for request_id, future in self._compiling.items() if future.done()]:
             sequence = self._sequences[request_id]
             try:
-                self._matchers[sequence] = self._compiling.pop(request_id).result()
+                matcher = self._compiling.pop(request_id).result()
             except GrammarError as error:
                 self._fail(sequence, str(error), failures)
             else:
-                self._scheduler.add(sequence)
+                self._enqueue(sequence, matcher)
 
-    def _allowed_tokens(self, sequences: list[Sequence], failures: list[Failure]) -> dict[int, np.ndarray]:
-        allowed = {}
-        for row, sequence in enumerate(sequences):
-            if matcher := self._matchers.get(sequence):
-                try:
-                    allowed[row] = matcher.allowed()
-                except GrammarError as error:
-                    self._fail(sequence, str(error), failures)
-        return allowed
+    def _enqueue(self, sequence: Sequence, matcher: Matcher | None) -> None:
+        if is_constrained(sequence.request):
+            self._constraints[sequence] = Constraint(sequence.request, matcher, self.info)
+        self._scheduler.add(sequence)
+
+    def _advance_constraints(self, tokens: list[Token]) -> None:
+        lagging = {}
+        for token in tokens:
+            constraint = None if token.finish_reason else self._constraints.get(self._sequences[token.request_id])
+            if constraint and (matcher := constraint.advance(token.id)):
+                lagging[matcher] = token.id
+        if lagging:
+            self._grammars.accept(lagging)
+
+    def _masks(self, sequences: list[Sequence], failures: list[Failure]) -> Masks | None:
+        constraints = {
+            row: constraint
+            for row, sequence in enumerate(sequences)
+            if (constraint := self._constraints.get(sequence)) and constraint.needs_mask
+        }
+        if not constraints:
+            return None
+        pinned = self._runner.decoder.device.type == "cuda"
+        masks = fill_masks(constraints, self._grammars, self.info.vocab_size, pinned)
+        for row, constraint in constraints.items():
+            try:
+                if constraint.matcher:
+                    constraint.matcher.check()
+            except GrammarError as error:
+                self._fail(sequences[row], str(error), failures)
+        return masks
 
     def _accept(
         self, sequence: Sequence, token: int, logprobs: Logprobs | None, tokens: list[Token], failures: list[Failure]
     ) -> None:
         request = sequence.request
-        scores_prompt = request.prompt_logprobs is not None and len(sequence.tokens) == sequence.prompt_length
+        is_first = len(sequence.tokens) == sequence.prompt_length
+        scores_prompt = is_first and request.prompt_logprobs is not None
         if token < 0 or (scores_prompt and any(math.isnan(entry.chosen) for entry in sequence.prompt_logprobs)):
-            self._scheduler.cache.retract(sequence)
-            if sequence.borrowed:
-                self._restart_in_isolation(sequence)
-            else:
-                self._fail(sequence, NOT_FINITE, failures)
+            self._handle_failed_draw(sequence, token, failures)
             return
         sequence.tokens.append(token)
-        matcher = self._matchers.get(sequence)
-        reason: FinishReason | None = None
+        reason = None
         if len(sequence.tokens) >= sequence.limit:
             reason = FinishReason.LENGTH
         # A grammar allows nothing after its end, so there EOS cannot be ignored.
-        elif token in self.info.eos_token_ids and (not request.ignore_eos or matcher is not None):
+        elif token in self.info.eos_token_ids and (not request.ignore_eos or request.sampling.grammar is not None):
             reason = FinishReason.EOS_TOKEN
         elif token in request.stop_token_ids:
             reason = FinishReason.STOP_TOKEN
-        elif matcher is not None:
-            try:
-                matcher.accept(token)
-            except GrammarError as error:
-                self._fail(sequence, str(error), failures)
-                return
         prompt_logprobs = sequence.prompt_logprobs if scores_prompt else None
-        cached_tokens = sequence.reused_tokens if len(sequence.tokens) == sequence.prompt_length + 1 else 0
+        cached_tokens = sequence.reused_tokens if is_first else 0
         tokens.append(Token(request.id, token, reason, logprobs, prompt_logprobs, cached_tokens))
         if reason:
             self._end(sequence)
+
+    def _handle_failed_draw(self, sequence: Sequence, token: int, failures: list[Failure]) -> None:
+        if token == NOTHING_LEFT and sequence in self._constraints:
+            self._fail(sequence, NO_TOKEN_ALLOWED, failures)
+            return
+        self._scheduler.cache.retract(sequence)
+        if sequence.borrowed:
+            self._restart_in_isolation(sequence)
+        else:
+            self._fail(sequence, NOT_FINITE, failures)
 
     def _restart_in_isolation(self, old: Sequence) -> None:
         """Pages are shared before anyone knows that they are sound, so the fault may be another request's."""
@@ -208,8 +255,8 @@ class Engine:
         if output := old.tokens[old.prompt_length :]:
             new.tokens += output
             new.unscored = range(0)
-        if matcher := self._matchers.pop(old, None):
-            self._matchers[new] = matcher
+        if constraint := self._constraints.pop(old, None):
+            self._constraints[new] = constraint
         old.ended = True
         self._scheduler.remove(old)
         self._scheduler.add(new)
@@ -221,7 +268,8 @@ class Engine:
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
         del self._sequences[sequence.request.id]
-        self._matchers.pop(sequence, None)
+        if (constraint := self._constraints.pop(sequence, None)) and constraint.matcher:
+            self._grammars.recycle(constraint.matcher)
         if compiling := self._compiling.pop(sequence.request.id, None):
             compiling.cancel()
         self._scheduler.remove(sequence)

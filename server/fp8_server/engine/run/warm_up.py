@@ -2,22 +2,26 @@
 
 from dataclasses import replace
 
-import numpy as np
+import torch
 
 from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.run.memory import SCORED_ROWS_AT_ONCE
 from fp8_server.engine.run.runner import Runner
+from fp8_server.engine.run.sampling.rules import Masks
 from fp8_server.engine.run.step import Step
 from fp8_server.engine.schedule.cache import CacheManager
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.scheduler import Scheduler
 from fp8_server.engine.schedule.sequence import Sequence
 
-EVERY_RULE = Sampling(repetition_penalty=1.1, logit_bias={0: 1.0}, temperature=0.5, top_k=2, top_p=0.5)
+EVERY_RULE = Sampling(
+    repetition_penalty=1.1, logit_bias={0: 1.0}, temperature=0.5, top_k=2, top_p=0.5, raw_logprobs=True
+)
 
 
 def warm_up(runner: Runner, limits: StepLimits, max_total_tokens: int) -> None:
-    everything = np.full(-(-runner.decoder.architecture.vocab_size // 32), -1, np.int32)
+    words = -(-runner.decoder.architecture.vocab_size // 32)
+    everything = Masks([0], torch.full((1, words), -1, dtype=torch.int32))
     # No request holds a page yet, and these results are dropped. One more token leaves room for a decoding row.
     roomier = replace(limits, prefill_tokens=limits.prefill_tokens + 1)
     scheduler = Scheduler(CacheManager(runner.caches.units, prefix_caching=False), roomier)
@@ -30,13 +34,14 @@ def warm_up(runner: Runner, limits: StepLimits, max_total_tokens: int) -> None:
             for sequence in sequences:
                 scheduler.add(sequence)
             step = Step(runner, scheduler.schedule())
-            step.launch_sampling({0: everything})
+            step.launch_sampling(everything if sampling is EVERY_RULE else None)
             list(step.read())
             for sequence in sequences:
                 scheduler.remove(sequence)
 
 
 def _sequence(length: int, sampling: Sampling, scored: int) -> Sequence:
-    sequence = Sequence(Request(0, [0] * length, 1, sampling, logprobs=1), length + 1)
+    logprobs = 1 if sampling is EVERY_RULE else None
+    sequence = Sequence(Request(0, [0] * length, 1, sampling, logprobs=logprobs), length + 1)
     sequence.unscored = range(scored)
     return sequence

@@ -69,6 +69,7 @@ def test_preemption_chunking_and_neighbours_change_no_token():
     assert ids(tokens) == alone
     queue = [report.waiting for report in reports]
     assert any(after > before for before, after in pairwise(queue)), "nothing was preempted"
+    assert reports[0].preemptions == 0 < reports[-1].preemptions
 
 
 def test_the_same_prompt_gives_the_same_output_first_and_hundredth():
@@ -211,6 +212,7 @@ def test_after_the_start_nothing_compiles_and_no_step_waits_for_the_device(name,
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
     everything = Sampling(1.2, 0.1, 0.1, 0.1, {5: 1.0}, None, 0.7, 20, 0.9, 0.9)
+    masked = replace(everything, grammar="start: /[a-z]+/", min_p=0.1, raw_logprobs=True)
 
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
@@ -219,6 +221,7 @@ def test_after_the_start_nothing_compiles_and_no_step_waits_for_the_device(name,
             prompts = [[n % 256, *TEXT * 6][:length] for n in range(count)]
             run(engine, [Request(n, prompt, 3 + n % 5) for n, prompt in enumerate(prompts)])
             run(engine, [Request(n, prompt, 3, everything, True, 2, 1) for n, prompt in enumerate(prompts)])
+            run(engine, [Request(n, prompt, 3, masked, logprobs=count % 17) for n, prompt in enumerate(prompts)])
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -1,17 +1,16 @@
-"""Penalties, biases and grammar masks. Each touches only the rows that ask for it."""
-
-from collections.abc import Mapping
+"""Penalties and biases. Each touches only the rows that ask for it."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fp8.ops.attention.batch import upload
+from fp8_server.engine.messages import Sampling
 from fp8_server.engine.schedule.sequence import Sequence
 
 
 def penalize(scores: Tensor, sequences: list[Sequence]) -> None:
-    rows = [row for row, sequence in enumerate(sequences) if _has_penalty(sequence)]
+    rows = [row for row, sequence in enumerate(sequences) if _has_penalty(sequence.request.sampling)]
     if not rows:
         return
     chosen = [sequences[row] for row in rows]
@@ -58,16 +57,9 @@ def add_biases(scores: Tensor, sequences: list[Sequence]) -> None:
         scores[sent["rows"], sent["tokens"]] += sent["biases"].view(torch.float32)
 
 
-def forbid(scores: Tensor, allowed: Mapping[int, np.ndarray]) -> None:
-    """Leave each given row only the tokens whose bits are set in its mask."""
-    if not allowed:
-        return
-    sent = upload({"rows": np.array(list(allowed)), "masks": np.stack(list(allowed.values()))}, scores.device)
-    bits = (sent["masks"][:, :, None] >> torch.arange(32, dtype=torch.int32, device=scores.device)) & 1
-    # Added and not assigned, so that a NaN under the mask is still noticed.
-    scores[sent["rows"]] += torch.where(bits.flatten(1)[:, : scores.shape[1]] == 1, 0.0, -torch.inf)
+def adjusts(sampling: Sampling) -> bool:
+    return _has_penalty(sampling) or bool(sampling.logit_bias)
 
 
-def _has_penalty(sequence: Sequence) -> bool:
-    s = sequence.request.sampling
+def _has_penalty(s: Sampling) -> bool:
     return bool(s.repetition_penalty != 1 or s.share_penalty or s.frequency_penalty or s.presence_penalty)
