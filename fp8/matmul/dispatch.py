@@ -60,11 +60,11 @@ def choose_backend(spec: ProductSpec, device: torch.device, requested: str = "au
         reasons.append("forced")
     elif not hardware.is_gpu:
         few_rows = many_rows = "reference"
-        reasons.append("no GPU")
+        reasons.append("no GPU in use")
     else:
         few_rows = _first_working(("triton", "scaled-mm", "fbgemm", "reference"), spec, device, reasons)
         many_rows = _first_working(("scaled-mm", "fbgemm", "triton", "reference"), spec, device, reasons)
-        reasons.append(f"the fastest that passed a trial product on {hardware.arch}")
+        reasons.append(f"the first in a fixed order of preference that can run on {hardware.arch}")
     if many_rows == "reference" and device.type == "cpu":
         extra = cpu_weight_dtype(spec.weight_granularity).itemsize
         reasons.append(f"codes are widened once at load, which takes {extra} more bytes a weight")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fp8.matmul.backends.base import ProductSpec
 from fp8.matmul.dispatch import BACKENDS, FEW_ROWS, Choice, choose_backend, require_backend_name
-from fp8.numbers.formats import E4M3, FP8_DTYPES, largest, without_minus_zero
+from fp8.numbers.formats import E4M3, FP8_DTYPES, clear_minus_zero, largest
 from fp8.numbers.product import Product
 from fp8.numbers.quantize import require_usable_scale
 from fp8.numbers.rounding import Activations, Rounding
@@ -23,7 +23,8 @@ class Fp8Linear(nn.Module):
 
     `activations` is the granularity of that rounding, or None to leave `x` as it is. An `input_scale` makes the
     rounding static. `scale_upper_bound` and `power_of_two` act on computed scales as in `fp8_quantize`.
-    `activation_dtype` defaults to the weight's format.
+    `activation_dtype` defaults to the weight's format. The weight and bias are frozen, and the gradient of `x`
+    passes straight through its rounding.
     """
 
     weight: Tensor
@@ -78,6 +79,9 @@ class Fp8Linear(nn.Module):
             )
         if not x.is_floating_point() or x.dtype in (*FP8_DTYPES, torch.float64):
             raise ValueError(f"x is {x.dtype}. Convert it to bfloat16, float16 or float32.")
+        return _InputGradient.apply(x, self) if x.requires_grad and torch.is_grad_enabled() else self._multiply(x)
+
+    def _multiply(self, x: Tensor) -> Tensor:
         if not x.numel():
             return x.new_empty(*x.shape[:-1], self.out_features)
         # Kernels launch on the current GPU, which need not be the one that holds x.
@@ -125,6 +129,21 @@ class Fp8Linear(nn.Module):
         self._bound.clear()
 
 
+class _InputGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, layer: Fp8Linear) -> Tensor:
+        return layer._multiply(x).detach()  # As a view, it could not be changed in place.
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Fp8Linear], output: Tensor) -> None:
+        layer = inputs[1]
+        ctx.weight = ScaledTensor(layer.weight, layer.weight_scale, layer._block_shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return (gradient.float() @ ctx.weight.dequantize()).to(gradient.dtype), None
+
+
 def prepare(layer: Fp8Linear, dtype: torch.dtype, experts: int = 0) -> tuple[Choice, ScaledTensor, Rounding | None]:
     """The backends for a layer, with its weight and its input's rounding in the form that its device takes."""
     weight = ScaledTensor(layer.weight, layer.weight_scale, layer._block_shape)
@@ -142,8 +161,8 @@ def prepare(layer: Fp8Linear, dtype: torch.dtype, experts: int = 0) -> tuple[Cho
     spec = choice.spec
     input_scale, limit = layer.input_scale, largest(spec.activation_dtype)
     if spec.weight_dtype != asked.weight_dtype:
-        # A byte is worth half as much in e4m3fnuz. The layer's own state stays as the checkpoint had it.
-        layer.weight = without_minus_zero(layer.weight)
+        # A byte is worth half as much in e4m3fnuz. A copy would double the memory of a model while it is built.
+        clear_minus_zero(layer.weight)
         weight = ScaledTensor(layer.weight.view(spec.weight_dtype), weight.scale * 2, weight.block_shape)
         input_scale, limit = None if input_scale is None else input_scale * 2, largest(E4M3) / 2
     if spec.activations is None:

@@ -25,7 +25,8 @@ def widen(codes: Tensor, dtype: torch.dtype) -> Tensor:
     return table.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
 
 
-def without_minus_zero(codes: Tensor) -> Tensor:
-    """The same e4m3fn values without byte 0x80, which e4m3fnuz would read as NaN."""
-    raw = codes.view(torch.uint8)
-    return raw.masked_fill(raw == 0x80, 0).view(codes.dtype)
+def clear_minus_zero(codes: Tensor) -> None:
+    """Turns byte 0x80 of contiguous e4m3fn codes, which e4m3fnuz would read as NaN, into the other zero, in place."""
+    with torch.inference_mode():  # The codes may have been made in it.
+        for piece in codes.view(torch.uint8).view(-1).split(1 << 26):
+            piece.masked_fill_(piece == 0x80, 0)

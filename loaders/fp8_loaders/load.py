@@ -1,7 +1,7 @@
 """Carries out a load plan: allocates every tensor in its final form, then streams the files into them."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8 import ScaledTensor
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.reader import Transfer, read_into
+from fp8_loaders.files.values import holds_nan, nan_error
 from fp8_loaders.memory import format_bytes, free_bytes
 from fp8_loaders.plan.fusion import ProductPlan
 from fp8_loaders.plan.load_plan import LoadPlan
@@ -49,7 +50,13 @@ def _load(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWei
         weight_scale, input_scale = weight_scale_of.get(product), input_scale_of.get(product)
         allocated[product] = _allocate(product, weight_scale, input_scale, device, dtype)
         transfers += _transfers(product, allocated[product])
-    read_into(plan.checkpoint.folder, transfers, device)
+    read_into(plan.checkpoint.files, transfers, device)
+    plan.checkpoint.files.require_unchanged()
+    # Whole products first, since there are a hundred times fewer of those than of experts. Embeddings are left out:
+    # a bad row that training never touched harms only the requests that hold its token.
+    vectors = [tensor for tensor in tensors.values() if tensor.ndim != 2]
+    if any(map(holds_nan, chain(vectors, *map(_values, allocated.values())))):
+        raise nan_error(*(transfer.stored.name for transfer in transfers if holds_nan(transfer.target)))
     linears = {name: tuple(allocated[product] for product in group) for name, group in plan.linears.items()}
     return LoadedWeights(linears, tensors, dict(zip(plan.kv_scales, map(KvScales, keys, values), strict=True)))
 
@@ -76,6 +83,11 @@ def _allocate(
     weight = ScaledTensor(codes, scale, scheme.weights if isinstance(scheme.weights, tuple) else None)
     rounding = (scheme.activations, input_scale, scheme.upper_bound, scheme.power_of_two, scheme.activation_dtype)
     return LinearWeights(weight, bias, *rounding, product.experts, product.parts[0].shared_input)
+
+
+def _values(linear: LinearWeights) -> list[Tensor]:
+    weight = linear.weight.data if isinstance(linear.weight, ScaledTensor) else linear.weight
+    return [weight] if linear.bias is None else [weight, linear.bias]
 
 
 def _transfers(product: ProductPlan, linear: LinearWeights) -> list[Transfer]:

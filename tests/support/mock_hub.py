@@ -9,6 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+TOKEN_VARIABLES = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+REPO = "acme/tiny"
+
 
 class Download(NamedTuple):
     file: str
@@ -23,6 +26,8 @@ class MockHub:
         self.tokens = {}  # Gated repo -> the token that opens it.
         self.downloads = []
         self.honours_ranges = True
+        self.interfere = lambda path: None  # May return a status, headers and a body to answer with instead.
+        self.has_blocked_xet = False
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -50,9 +55,25 @@ class MockHub:
         return {download.file for download in self.downloads if not download.ranged}
 
 
+def _lfs(path):
+    if path.suffix != ".safetensors":
+        return {}
+    content = path.read_bytes()
+    return {"lfs": {"sha256": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        if reply := hub.interfere(path):
+            return self._reply(*reply)
+        if path == "/xet-token":
+            grant = {"X-Xet-Cas-Url": f"{hub.url}/cas", "X-Xet-Access-Token": "x", "X-Xet-Token-Expiration": 2**32}
+            return self._reply(
+                200, grant, json.dumps({"casUrl": f"{hub.url}/cas", "accessToken": "x", "exp": 2**32}).encode()
+            )
+        if path.startswith("/cas"):
+            return self._reply(403, {})
         info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         match = info or file
@@ -64,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
         commit, folder = hub.revisions[repo, revision]
         names = [str(entry.relative_to(folder)) for entry in folder.rglob("*") if entry.is_file()]
         if info:
-            siblings = [{"rfilename": name} for name in names]
+            siblings = [{"rfilename": name} | _lfs(folder / name) for name in names]
             model = {"id": repo, "sha": commit, "pipeline_tag": "text-generation", "siblings": siblings}
             return self._reply(200, {"Content-Type": "application/json"}, json.dumps(model).encode())
         # As on the real hub, a gated model's listing is public and its files are not.
@@ -78,6 +99,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, name, content, commit):
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        if self.server.hub.has_blocked_xet and name.endswith(".safetensors"):
+            headers |= {"X-Xet-Hash": "a" * 64, "X-Xet-Refresh-Route": f"{self.server.hub.url}/xet-token"}
         wanted = self.server.hub.honours_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         start, stop = (int(wanted[1]), min(int(wanted[2]) + 1, len(content))) if wanted else (0, len(content))
         if wanted:

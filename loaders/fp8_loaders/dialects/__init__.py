@@ -18,7 +18,7 @@ def read_dialect(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> Dialect
     config = model.section("quantization_config") or model.section("compression_config")
     if not config:
         sidecar = checkpoint.optional_json("hf_quant_config.json")
-        return modelopt.describe(sidecar) if sidecar else Dialect("unquantized")
+        return modelopt.describe(sidecar, sidecar) if sidecar else Dialect("unquantized")
     match config.text("quant_method", "modelopt" if config.has("quant_algo") else None).lower():
         case "compressed-tensors" | "compressed_tensors":
             return compressed_tensors.describe(config)
@@ -27,7 +27,7 @@ def read_dialect(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> Dialect
         case "fbgemm_fp8":
             return transformers_fp8.describe_fbgemm(config)
         case "modelopt":
-            return modelopt.describe(config)
+            return modelopt.describe(config, checkpoint.optional_json("hf_quant_config.json"))
         case "quark":
             return quark.describe(config)
         case "torchao":

@@ -30,7 +30,8 @@ def describe(config: Settings) -> Dialect:
     # The library's order: names, then expressions, then classes.
     order = sorted(by_target, key=lambda target: (target == "Linear", target.startswith("re:"), target))
     schemes = tuple((_pattern(target), by_target[target]) for target in order)
-    return Dialect(NAME, schemes, config.texts("ignore"), bool(kv_cache) and not kv_cache.get("dynamic"))
+    dynamic = bool(kv_cache.get("dynamic"))
+    return Dialect(NAME, schemes, config.texts("ignore"), bool(kv_cache) and not dynamic, dynamic_kv_scales=dynamic)
 
 
 def _pattern(target: str) -> re.Pattern[str]:

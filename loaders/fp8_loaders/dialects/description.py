@@ -1,8 +1,10 @@
 """What a dialect tells the planner. Stored dtypes decide which layers are FP8; this says how those are meant."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import permutations
 
 import torch
 
@@ -10,6 +12,8 @@ from fp8.numbers.scaled_tensor import Granularity
 from fp8_loaders.errors import CheckpointError
 
 EVERY_MODULE = re.compile("")
+# transformers saves a multimodal model's text layers under one of these, while configs name them by the other.
+_WRAPPED_BODIES = ("language_model.model.", "model.language_model.")
 USE_FP8 = "Use an FP8 or 16-bit checkpoint of this model."
 
 
@@ -29,16 +33,27 @@ class Dialect:
     schemes: tuple[tuple[re.Pattern[str], Scheme], ...] = ()  # The first that matches a module's name applies.
     ignore: tuple[str, ...] = ()  # What the config says stayed in 16 bits; only a cross-check.
     declares_kv_scales: bool = False
+    implied_kv_scale: float | None = None  # For a layer that stores none.
+    dynamic_kv_scales: bool = False  # The cache is FP8, with scales that are computed.
     # Tensor names, after the module's name and a dot.
     codes: str = "weight"
     weight_scales: tuple[str, ...] = ("weight_scale",)
     input_scales: tuple[str, ...] = ("input_scale",)
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Other names that a config may call a module.
 
     def scheme_of(self, module: str) -> Scheme | None:
-        return next((scheme for pattern, scheme in self.schemes if pattern.match(module)), None)
+        names = self._names(module)
+        return next((scheme for pattern, scheme in self.schemes if any(map(pattern.match, names))), None)
 
     def ignores(self, module: str) -> bool:
-        return any(_covers(entry, module) for entry in self.ignore)
+        return any(_covers(entry, name) for name in self._names(module) for entry in self.ignore)
+
+    def _names(self, module: str) -> tuple[str, ...]:
+        names = (module, *self.aliases.get(module, ()))
+        for stored, loaded in permutations(_WRAPPED_BODIES):
+            if module.startswith(stored):
+                return (*names, *(loaded + name.removeprefix(stored) for name in names))
+        return names
 
 
 def exactly(module: str) -> re.Pattern[str]:

@@ -5,10 +5,13 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from fp8_loaders.errors import printable
 from fp8_loaders.files.checkpoint import TEMPLATE_FOLDER
+
+_MOST_LINKS = 40  # As many as Linux follows.
 
 
 class ExportError(ValueError):
@@ -28,7 +31,10 @@ def staged_folder(target: Path, *, overwrite: bool = False, inputs: Iterable[Pat
     try:
         _require_replaceable(target, overwrite, inputs := list(inputs))
         # Beside the target, as a rename cannot cross file systems. A fixed name lets a run clear a killed one's files.
-        with _locked_workspace(target.with_name(f".{target.name}.partial"), target) as workspace:
+        workspace = target.with_name(f".{target.name}.partial")
+        if workspace.is_symlink() or _holds_any(workspace, inputs):
+            raise ExportError(f"{workspace} would be emptied, but is a link or holds this run's input. Move it away.")
+        with _locked_workspace(workspace, target):
             new, old = workspace / "new", workspace / "old"
             new.mkdir()
             yield new
@@ -48,8 +54,10 @@ def _require_replaceable(target: Path, overwrite: bool, inputs: list[Path]) -> N
         return
     if not target.is_dir():
         raise ExportError(f"{target} is a file. Name a new folder.")
-    if any(path.resolve().is_relative_to(target) for path in inputs):
-        raise ExportError(f"{target} holds this run's input, which would be lost. Name another folder.")
+    if _holds_any(target, inputs):
+        raise ExportError(
+            f"{target} holds this run's input, or what it links to, which would be lost. Name another folder."
+        )
     if target.is_mount() or Path.cwd().is_relative_to(target):
         kind = "a mount point" if target.is_mount() else "in use as the working folder"
         raise ExportError(f"{target} is {kind}, and cannot be replaced in one step. Name a new folder inside it.")
@@ -63,8 +71,31 @@ def _require_replaceable(target: Path, overwrite: bool, inputs: list[Path]) -> N
         raise ExportError(f"{target} already holds a checkpoint. Name a new folder, or pass --overwrite.")
 
 
+def _holds_any(folder: Path, inputs: list[Path]) -> bool:
+    """Whether replacing `folder` would change what is found at one of `inputs`, or inside one."""
+    if not folder.exists():
+        return False
+    inner = [Path(root, name) for path in inputs for root, *names in os.walk(path) for name in chain(*names)]
+    links = [path for path in inner if path.is_symlink() and not path.parent.resolve().is_relative_to(folder)]
+    places = {place for path in [*inputs, *links] for place in _places_on_the_way(path)}
+    # Not by name, since a mount can give a folder a second one.
+    return any(place.exists() and place.samefile(folder) for place in places)
+
+
+def _places_on_the_way(path: Path) -> Iterator[Path]:
+    """A link may pass through a folder and end elsewhere."""
+    for _ in range(_MOST_LINKS):
+        path = Path(os.path.realpath(path.parent), path.name)
+        if not path.is_symlink():
+            path = Path(os.path.normpath(path))
+            yield from (path, *path.parents)
+            return
+        yield from path.parents
+        path = path.parent / path.readlink()
+
+
 @contextmanager
-def _locked_workspace(workspace: Path, target: Path) -> Iterator[Path]:
+def _locked_workspace(workspace: Path, target: Path) -> Iterator[None]:
     workspace.mkdir(parents=True, exist_ok=True)
     with (workspace / "lock").open("w") as lock:
         try:
@@ -74,7 +105,7 @@ def _locked_workspace(workspace: Path, target: Path) -> Iterator[Path]:
         try:
             for leftover in filter(Path.is_dir, list(workspace.iterdir())):
                 shutil.rmtree(leftover)
-            yield workspace
+            yield
         finally:
             shutil.rmtree(workspace, ignore_errors=True)
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fp8 import ScaledTensor
 from fp8.numbers.scale_search import quantize_searching
-from fp8_loaders.errors import CheckpointError
 from fp8_loaders.export.recipe import copied_parts
 from fp8_loaders.export.writer import CheckpointWriter
 from fp8_loaders.files.headers import StoredTensor
 from fp8_loaders.files.reader import read_tensor
+from fp8_loaders.files.values import nan_error
 from fp8_loaders.plan.linears import LinearPlan
 from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_loaders.progress import Track, untracked
@@ -42,6 +42,7 @@ def write_plan(
     for part in track([part for product in plan.products() for part in product.parts], "Writing"):
         bias = read(part.bias) if part.bias else None
         writer.add_linear(part.module, _linear(part, read(part.weight), bias, device, input_scales))
+    plan.checkpoint.files.require_unchanged()
     writer.finish(plan.checkpoint.config)
 
 
@@ -70,7 +71,7 @@ def _linear(
     else:
         values = values.to(device)
         if not torch.stack(values.aminmax()).float().isfinite().all():
-            raise CheckpointError(f"{part.weight.name} holds NaN or infinity. Download or export the model again.")
+            raise nan_error(part.weight.name)
         weight = quantize_searching(values, scheme.weights)
         input_scale = input_scales[part.module] if scheme.static else None
     bounds = (scheme.upper_bound, scheme.power_of_two, scheme.activation_dtype)

@@ -2,16 +2,19 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.folder import Folder
 from fp8_loaders.files.settings import Settings, read_json, read_optional_json
+from fp8_loaders.files.tokenizer import added_tokens, load_tokenizer
 
 TEMPLATE_FOLDER = "additional_chat_templates"
-_CONFIG_FILES = {"generation_config.json", "hf_quant_config.json"}
+_CONFIG_FILES = {"config.json", "generation_config.json", "hf_quant_config.json"}
 _TEMPLATE_FILES = {"chat_template.jinja", "chat_template.json"}
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"} | _TEMPLATE_FILES
 # What a tokenizer is built from when there is no tokenizer.json.
@@ -56,6 +59,7 @@ def open_checkpoint(
     name = os.fspath(id_or_folder)
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     sha = pipeline_tag = None
+    small_files = partial(_small_files, headers_only=headers_only)
     if not name.strip():
         raise CheckpointError("The model's name is empty. Pass a folder, or a hub id like owner/name.")
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long or out of reach)
@@ -67,9 +71,10 @@ def open_checkpoint(
     else:
         from fp8_loaders.files.hub import open_hub  # Its imports take time that a local model need not wait.
 
-        files, pipeline_tag = open_hub(name, revision, cache_dir, headers_only=headers_only)
+        files, pipeline_tag = open_hub(name, revision, cache_dir, small_files, headers_only=headers_only)
         sha = files.path.name
-        files.fetch(_small_files(files.names(), headers_only))
+    templates = {f"{TEMPLATE_FOLDER}/{path.name}" for path in files.path.glob(f"{TEMPLATE_FOLDER}/*.jinja")}
+    files.fetch(small_files(files.names() | templates))
     config = read_json(files.path / "config.json")
     return Checkpoint(name, files, config, sha, pipeline_tag, _eos_token_ids(files.path, config))
 
@@ -95,18 +100,20 @@ def _eos_token_ids(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
         if not all(type(token) is int for token in values):
             raise settings.refuse("eos_token_id", "It must be a token id or a list of them.")
         ids += [token for token in values if token >= 0]  # Some configs write -1 for none.
-    return tuple(dict.fromkeys(ids)) or _tokenizer_eos(folder)
+    # Whoever needs the tokenizer refuses a damaged one, and `from_pretrained` does not.
+    with suppress(CheckpointError):
+        ids += _tokenizer_eos(folder)
+    return tuple(dict.fromkeys(ids))
 
 
-def _tokenizer_eos(folder: Path) -> tuple[int, ...]:
-    token = _optional_json(folder, "tokenizer_config.json").get("eos_token")
+def _tokenizer_eos(folder: Path) -> list[int]:
+    config = _optional_json(folder, "tokenizer_config.json")
+    token = config.get("eos_token") or _optional_json(folder, "special_tokens_map.json").get("eos_token")
     text = token.get("content") if isinstance(token, dict) else token
     if not isinstance(text, str):
-        return ()
-    tokenizer = _optional_json(folder, "tokenizer.json")
-    added = tokenizer.get("added_tokens")
-    for entry in added if isinstance(added, list) else ():
-        if isinstance(entry, dict) and entry.get("content") == text and type(entry.get("id")) is int:
-            return (entry["id"],)
-    vocabulary = tokenizer.section("model").get("vocab")
-    return (vocabulary[text],) if isinstance(vocabulary, dict) and text in vocabulary else ()
+        return []
+    # Looked at first, as a large vocabulary takes a good part of a second to read.
+    if found := [token_id for token_id, content in added_tokens(folder, config) if content == text]:
+        return found[:1]
+    token_id = load_tokenizer(folder).token_to_id(text)
+    return [] if token_id is None else [token_id]

@@ -36,12 +36,15 @@ class Headers:
     tensors: dict[str, StoredTensor]
     metadata: dict[str, Any]
 
+    def files(self) -> tuple[str, ...]:
+        return tuple(sorted({tensor.file for tensor in self.tensors.values()}))
+
 
 def read_headers(folder: Folder) -> Headers:
     merged = Headers({}, {})
     problems = Problems()
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
-        for future in [pool.submit(_read_header, folder, file) for file in _weight_files(folder)]:
+        for future in [pool.submit(_read_header, folder, file) for file in weight_files(folder)]:
             with problems.gather():
                 header = future.result()
                 for name in sorted(header.tensors.keys() & merged.tensors.keys()):
@@ -53,7 +56,7 @@ def read_headers(folder: Folder) -> Headers:
     return merged
 
 
-def _weight_files(folder: Folder) -> list[str]:
+def weight_files(folder: Folder) -> list[str]:
     names = folder.names()
     shards = _indexed_files(folder) if INDEX in names else []
     # As in transformers, a single file wins over an index that was left behind.

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from io import FileIO
-from pathlib import Path
 from threading import Lock
 
 import numpy as np
@@ -19,6 +18,7 @@ from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.dtypes import FLOATS, FP8_CODES
 from fp8_loaders.files.folder import Folder
 from fp8_loaders.files.headers import StoredTensor
+from fp8_loaders.files.values import holds_nan, nan_error
 
 # One thread copies out of the page cache at a fraction of what the bus to a GPU carries.
 THREADS = 12
@@ -55,7 +55,7 @@ class _Piece:
         return slice(self.start * stored.shape[0] // stored.nbytes, self.stop * stored.shape[0] // stored.nbytes)
 
 
-def read_into(folder: Path, transfers: Sequence[Transfer], device: torch.device) -> None:
+def read_into(folder: Folder, transfers: Sequence[Transfer], device: torch.device) -> None:
     in_file_order = sorted(transfers, key=lambda transfer: (transfer.stored.file, transfer.stored.offset))
     pieces = [piece for transfer in in_file_order for piece in _pieces(transfer)]
     if not pieces:
@@ -67,7 +67,7 @@ def read_into(folder: Path, transfers: Sequence[Transfer], device: torch.device)
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)  # The targets' memory may have been freed by work that is still queued.
     with ExitStack() as stack:
-        files = {name: stack.enter_context(_open(folder / name)) for name in {each.stored.file for each in transfers}}
+        files = {name: stack.enter_context(folder.open(name)) for name in {each.stored.file for each in transfers}}
         pool = stack.enter_context(ThreadPoolExecutor(threads))
         workers = [pool.submit(_read_pieces, files, queue, buffer_bytes, device, converting) for _ in range(threads)]
         try:
@@ -82,9 +82,12 @@ def read_tensor(files: Folder, stored: StoredTensor) -> Tensor:
     """One tensor on the CPU, as it is stored."""
     files.fetch([stored.file])
     raw = torch.empty(stored.nbytes, dtype=torch.uint8, device="cpu")
-    with _open(files.path / stored.file) as file:
+    with files.open(stored.file) as file:
         _read(file, stored.offset, raw.numpy().data)
-    return raw.view(FP8_CODES.get(stored.dtype) or FLOATS[stored.dtype]).view(stored.shape)
+    tensor = raw.view(FP8_CODES.get(stored.dtype) or FLOATS[stored.dtype]).view(stored.shape)
+    if stored.dtype in FP8_CODES and holds_nan(tensor):
+        raise nan_error(stored.name)
+    return tensor
 
 
 def _pieces(transfer: Transfer) -> Iterator[_Piece]:
@@ -145,13 +148,6 @@ def _convert(piece: _Piece, values: Tensor) -> None:
     else:
         first = piece.rows.start * len(columns) if columns else piece.start // values.itemsize
         transfer.target.view(-1)[first : first + values.numel()].copy_(values)
-
-
-def _open(path: Path) -> FileIO:
-    try:
-        return FileIO(path)
-    except OSError as error:
-        raise _unreadable(path, error.strerror) from None
 
 
 def _read(file: FileIO, offset: int, into: memoryview) -> None:

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import reprlib
+import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +14,37 @@ from typing import Any
 from fp8_loaders.errors import CheckpointError
 
 LFS_POINTER = b"version https://git-lfs"
+_DEEPEST = 100  # Far beyond any real file, and far below what overflows the stack of code that copies or prints one.
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, in UTF-8, 16 or 32, with or without a byte order mark."""
+def decode(content: bytes, errors: str = "strict") -> str:
+    """Text in UTF-8, 16 or 32, with or without a byte order mark."""
+    return content.decode(json.detect_encoding(content), errors)
+
+
+def read_bytes(path: Path) -> bytes:
     try:
+        # Opening a pipe would block for ever.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise CheckpointError(f"{path} is not a regular file. Restore the file.")
         content = path.read_bytes()
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}. Restore the file or its rights.") from None
     if content.startswith(LFS_POINTER):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
-    return parse_json(content, str(path))
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, in any encoding that `decode` reads."""
+    value = parse_json(read_bytes(path), str(path))
+    level: list[Any] = [value]
+    for _ in range(_DEEPEST):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise CheckpointError(f"{path} is nested more than {_DEEPEST} deep. Correct it, or download it again.")
+    return value
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:

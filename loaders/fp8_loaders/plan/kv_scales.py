@@ -25,11 +25,11 @@ _OTHER_OPERANDS = (
 class KvPlan:
     key: Tensor  # float32 [kv_heads]
     value: Tensor
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # Empty if the format implies the scales.
     per_head: bool
 
 
-def plan_kv(module: str, heads: int, inventory: Inventory) -> KvPlan | None:
+def plan_kv(module: str, heads: int, inventory: Inventory, implied: float | None) -> KvPlan | None:
     for tensor in inventory.take_all(module, _OTHER_OPERANDS):
         inventory.skip(tensor, "queries and attention weights stay in 16 bits")
     keys, values = (inventory.take_all(module, [name.format(kind) for name in _OWN]) for kind in "kv")
@@ -39,7 +39,10 @@ def plan_kv(module: str, heads: int, inventory: Inventory) -> KvPlan | None:
             inventory.skip(tensor, "keys and values have scales of their own")
     keys, values = keys or shared, values or shared
     if not keys and not values:
-        return None
+        if implied is None:
+            return None
+        scale = torch.full((heads,), implied, dtype=torch.float32, device="cpu")
+        return KvPlan(scale, scale, (), per_head=False)
     if not keys or not values:
         missing = "value" if keys else "key"
         raise CheckpointError(f"{(keys or values)[0].name} has no {missing} scale beside it. {EXPORT_AGAIN}")

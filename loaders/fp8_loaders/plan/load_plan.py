@@ -22,6 +22,7 @@ from fp8_loaders.plan.kv_scales import KvPlan, plan_kv
 from fp8_loaders.plan.layout import ModelLayout
 from fp8_loaders.plan.linears import LinearPlan, plan_linear, require_floats
 from fp8_loaders.plan.spellings import respell
+from fp8_loaders.plan.ties import Tie
 
 _SAMPLE_BYTES = 1024
 _SAMPLED_WEIGHTS = 16
@@ -37,15 +38,18 @@ class LoadPlan:
     skipped: dict[str, str]  # Tensor name -> the rule that skips it.
     warnings: tuple[str, ...]
     other_parts: tuple[StoredTensor, ...] = ()  # Skipped parts of the model, such as a vision tower, that a copy keeps.
+    weight_files: tuple[str, ...] = ()
+    unchecked_ties: tuple[Tie, ...] = ()  # Their files were still on the hub.
+    declares_fp8_cache: bool = False  # Even where it has no KV scales.
 
     def products(self) -> Iterator[ProductPlan]:
         return (product for group in self.linears.values() for product in group)
 
     def fetch_weights(self) -> None:
-        """Download the files that hold this plan's tensors, if they are on the hub."""
-        parts = [part for product in self.products() for part in product.parts]
-        stored = [*self.tensors.values(), *(part.weight for part in parts), *(part.bias for part in parts if part.bias)]
-        self.checkpoint.files.fetch(sorted({tensor.file for tensor in stored}))
+        """Download and check the files. Even one with no tensor in use is needed to start without the hub."""
+        self.checkpoint.files.fetch(self.weight_files)
+        for tie in self.unchecked_ties:
+            tie.require_equal(self.checkpoint.files)
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart by their config, schemes and scales, and by a sample of their weights."""
@@ -100,10 +104,16 @@ def plan_load(
         )
     unused = _unused(headers.tensors, layout)
     used = {name: tensor for name, tensor in headers.tensors.items() if name not in unused}
-    inventory = Inventory(checkpoint.files, respell(used, layout.renames, dialect))
+    respelled, aliases = respell(used, layout.renames, dialect)
+    dialect = replace(dialect, aliases=aliases)
+    inventory = Inventory(checkpoint.files, respelled)
     inventory.skipped |= unused
     problems = Problems()
-    tensors = _plan_tensors(layout, inventory, problems)
+    tensors, ties = _plan_tensors(layout, inventory, problems)
+    unchecked_ties = tuple(tie for tie in ties if not tie.is_on_disk(checkpoint.files))
+    for tie in ties:
+        with problems.gather():
+            tie.require_equal(checkpoint.files)
     modules: dict[str, LinearPlan] = {}
     for slot in (slot for group in layout.linears.values() for slot in group):
         with problems.gather():
@@ -111,7 +121,7 @@ def plan_load(
     kv_scales: dict[str, KvPlan] = {}
     for module, heads in layout.attentions.items():
         with problems.gather():
-            if scales := plan_kv(module, heads, inventory):
+            if scales := plan_kv(module, heads, inventory, dialect.implied_kv_scale):
                 kv_scales[module] = scales
     _account_for_the_rest(checkpoint, inventory, problems)
     problems.raise_any()
@@ -124,7 +134,19 @@ def plan_load(
     linears = {name: fuse(modules[slot.module] for slot in group) for name, group in layout.linears.items()}
     other_parts = tuple(headers.tensors[name] for name in unused)
     printed = tuple(map(printable, warnings))
-    return LoadPlan(checkpoint, dialect.name, linears, tensors, kv_scales, inventory.skipped, printed, other_parts)
+    return LoadPlan(
+        checkpoint,
+        dialect.name,
+        linears,
+        tensors,
+        kv_scales,
+        inventory.skipped,
+        printed,
+        other_parts,
+        weight_files=headers.files(),
+        unchecked_ties=unchecked_ties,
+        declares_fp8_cache=dialect.dynamic_kv_scales,
+    )
 
 
 def some_of(names: Sequence[str]) -> str:
@@ -147,35 +169,23 @@ def _quantized(module: LinearPlan) -> LinearPlan:
     return replace(module, scheme=Scheme("row", "row")) if module.worth_quantizing else module
 
 
-def _plan_tensors(layout: ModelLayout, inventory: Inventory, problems: Problems) -> dict[str, StoredTensor]:
+def _plan_tensors(
+    layout: ModelLayout, inventory: Inventory, problems: Problems
+) -> tuple[dict[str, StoredTensor], list[Tie]]:
     found = {name: inventory.take(name) for name in layout.tensors}
+    ties = []
     for name, original in layout.tied.items():
         if copy := inventory.take(name):
             if (stored := found[original]) is None:
                 found[original] = copy  # Exporters keep one name of a tied pair, and not all keep the same.
-            elif _looks_equal(copy, stored, inventory):
-                inventory.skip(copy, f"tied to {original}")
             else:
-                problems.add(
-                    f"{name} differs from {original}, but config.json ties them. "
-                    "Set tie_word_embeddings to false to use both."
-                )
+                inventory.skip(copy, f"tied to {original}")
+                ties.append(Tie(copy, stored))
     tensors = {}
     for name, shape in layout.tensors.items():
         with problems.gather():
             tensors[name] = require_floats(name, found[name], shape)
-    return tensors
-
-
-def _looks_equal(first: StoredTensor, second: StoredTensor, inventory: Inventory) -> bool:
-    """Judged by three samples: training or quantizing a copy changes all of it."""
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    length = min(_SAMPLE_BYTES, first.nbytes)
-    return not length or all(
-        len({inventory.files.read(tensor.file, tensor.offset + start, length)[0] for tensor in (first, second)}) == 1
-        for start in (0, (first.nbytes - length) // 2, first.nbytes - length)
-    )
+    return tensors, ties
 
 
 def _account_for_the_rest(checkpoint: Checkpoint, inventory: Inventory, problems: Problems) -> None:

@@ -15,21 +15,44 @@ _MOST_EXPERTS = 4096
 
 def respell(
     tensors: Mapping[str, StoredTensor], renames: Mapping[str, str], dialect: Dialect
-) -> dict[str, StoredTensor]:
-    """The same bytes, with stacks taken apart and under the layout's names."""
+) -> tuple[dict[str, StoredTensor], dict[str, tuple[str, ...]]]:
+    """The same bytes, with stacks taken apart and under the layout's names; and each module's other names."""
     respelled: dict[str, StoredTensor] = {}
+    aliases: dict[str, tuple[str, ...]] = {}
+    rules = [(re.compile(pattern), replacement) for pattern, replacement in renames.items()]
+    # Exporters may name a module in the config as transformers holds it, and store it under its original name.
+    inverses = [(name, plain) for pattern, name in renames.items() if re.escape(plain := _plain(pattern)) == pattern]
     problems = Problems()
     for stored in tensors.values():
         with problems.gather():
-            for tensor in _unstacked(stored, dialect):
+            stack = _STACK.fullmatch(stored.name)
+            for tensor in _unstacked(stored, stack, dialect):
                 name = tensor.name
-                for pattern, replacement in renames.items():
-                    name = re.sub(pattern, replacement, name)
+                for pattern, replacement in rules:
+                    name = pattern.sub(replacement, name)
                 if name in respelled:
                     raise CheckpointError(f"{name} is stored twice, once as {stored.name}. Export the model again.")
                 respelled[name] = tensor if name == tensor.name else replace(tensor, name=name)
+                if (rules or stack) and name.endswith((".weight", f".{dialect.codes}")):
+                    aliases[_module(name)] = _aliases(name, tensor.name, inverses, stack)
     problems.raise_any()
-    return respelled
+    return respelled, aliases
+
+
+def _aliases(name: str, stored: str, inverses: list[tuple[str, str]], stack: re.Match[str] | None) -> tuple[str, ...]:
+    held = name
+    for ours, theirs in inverses:
+        held = held.replace(ours, theirs)
+    stacks = (stack["parent"], f"{stack['parent']}.{stack['stack']}_proj") if stack else ()
+    return tuple({_module(stored), _module(held), *stacks} - {_module(name)})
+
+
+def _plain(pattern: str) -> str:
+    return pattern.replace("\\", "")
+
+
+def _module(tensor: str) -> str:
+    return tensor.rpartition(".")[0]
 
 
 def rows_of(tensor: StoredTensor, rows: range) -> StoredTensor:
@@ -39,8 +62,7 @@ def rows_of(tensor: StoredTensor, rows: range) -> StoredTensor:
     return replace(tensor, shape=shape, offset=offset, nbytes=len(rows) * row_bytes)
 
 
-def _unstacked(stack: StoredTensor, dialect: Dialect) -> Iterator[StoredTensor]:
-    match = _STACK.fullmatch(stack.name)
+def _unstacked(stack: StoredTensor, match: re.Match[str] | None, dialect: Dialect) -> Iterator[StoredTensor]:
     if match is None or not stack.shape or not 0 < stack.shape[0] <= _MOST_EXPERTS:
         yield stack
         return

@@ -53,7 +53,7 @@ def _summary(options: EngineOptions, ranks: int) -> dict[str, Any]:
     execution = Execution(
         device, resolve_dtype(options.dtype, model.architecture, device), options.backend, options.weight_only
     )
-    summary = summarize(model, execution, options.kv_cache_dtype)
+    summary = summarize(model, execution, options.kv_cache_dtype, options.device)
     # Only a warning: a model is often inspected on another machine than the one that will serve it.
     if summary["least_memory_bytes"] > (free := free_bytes(device)):
         summary["warnings"].append(f"The weights do not fit here: {device} has {format_bytes(free)} of memory free.")

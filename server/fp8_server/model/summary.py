@@ -15,6 +15,7 @@ from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8_loaders.dialects.description import Scheme
 from fp8_loaders.errors import printable
 from fp8_loaders.memory import format_bytes
+from fp8_loaders.placement import device_warnings
 from fp8_loaders.plan.fusion import ProductPlan
 from fp8_loaders.plan.linears import LinearPlan, describe_granularity
 from fp8_loaders.plan.load_plan import LoadPlan, some_of
@@ -34,10 +35,14 @@ _LINE_WIDTH = 110
 def uses_fp8_cache(plan: LoadPlan, kv_cache_dtype: str) -> bool:
     if kv_cache_dtype not in ("auto", _FP8_CACHE, "model"):
         raise ValueError(f"The KV cache dtype is {kv_cache_dtype!r}. Use auto, {_FP8_CACHE} or model.")
-    return kv_cache_dtype == _FP8_CACHE or (kv_cache_dtype == "auto" and bool(plan.kv_scales))
+    return kv_cache_dtype == _FP8_CACHE or (
+        kv_cache_dtype == "auto" and (bool(plan.kv_scales) or plan.declares_fp8_cache)
+    )
 
 
-def summarize(model: PlannedModel, execution: Execution, kv_cache_dtype: str = "auto") -> dict[str, Any]:
+def summarize(
+    model: PlannedModel, execution: Execution, kv_cache_dtype: str = "auto", asked_device: str = "cpu"
+) -> dict[str, Any]:
     """JSON data. docs/checkpoints.md describes the fields."""
     plan = model.plan
     device = execution.device
@@ -59,7 +64,7 @@ def summarize(model: PlannedModel, execution: Execution, kv_cache_dtype: str = "
     kv_cache = _kv_cache(model, Storage(device, dtype, uses_fp8_cache(plan, kv_cache_dtype), model.shard))
     blocks = (branch.block for _, branch in model.architecture.branches())
     experts = next((block for block in blocks if isinstance(block, Experts)), None)
-    warnings = list(plan.warnings)
+    warnings = [*device_warnings(asked_device), *plan.warnings]
     if bare := [str(layer["layer"]) for layer in kv_cache["layers"] if layer["scales"] == _COMPUTED_KV_SCALES]:
         layers = "any layer" if len(bare) == len(kv_cache["layers"]) else f"layer {some_of(bare)}"
         warnings.append(f"The checkpoint has no KV scales for {layers}, so each token and head gets its own.")
@@ -67,6 +72,7 @@ def summarize(model: PlannedModel, execution: Execution, kv_cache_dtype: str = "
         "version": SUMMARY_VERSION,
         "model": plan.checkpoint.name,
         "sha": plan.checkpoint.sha,
+        "fingerprint": None,  # Known once the weights are loaded.
         "family": plan.checkpoint.config["model_type"],
         "dialect": plan.dialect,
         "device": str(device),
@@ -125,6 +131,8 @@ def _kv_cache(model: PlannedModel, storage: Storage) -> dict[str, Any]:
         index = int(re.findall(_LAYER, prefix)[0][0])
         if not fp8:
             scales = "stored but unused" if stored else "not needed"
+        elif stored and not stored.names:
+            scales = "1, as the format implies"
         elif stored:
             names = " and ".join(name.removeprefix(f"{prefix}.") for name in stored.names)
             scales = f"per {'head' if stored.per_head else 'tensor'} from {names}"

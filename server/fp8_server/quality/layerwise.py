@@ -43,7 +43,13 @@ def layer_plan(model: PlannedModel, index: int) -> LoadPlan:
     def within(named: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in named.items() if name.startswith(model.architecture.prefix(index))}
 
-    return replace(plan, linears=within(plan.linears), tensors=within(plan.tensors), kv_scales=within(plan.kv_scales))
+    return replace(
+        plan,
+        linears=within(plan.linears),
+        tensors=within(plan.tensors),
+        kv_scales=within(plan.kv_scales),
+        unchecked_ties=(),
+    )
 
 
 class LayerwiseRun:
@@ -53,6 +59,7 @@ class LayerwiseRun:
         self._model = model
         self._execution = execution
         self._longest = max(map(len, windows))
+        model.plan.fetch_weights()
         embeddings = read_tensor(model.plan.checkpoint.files, model.plan.tensors[model.architecture.embeddings])
         self._residuals = [embeddings[torch.tensor(ids)].to(execution.device, execution.dtype) for ids in windows]
 

@@ -52,7 +52,11 @@ def quantize_checkpoint(options: QuantizeOptions, track: Track = untracked) -> W
         require_kv_scales_for_all_or_none(plan, list(model.architecture.kv_states()))
     windows = read_windows(sample, checkpoint.folder, model.architecture, spread=True) if sample else []
 
-    inputs = [checkpoint.folder, *([sample.path] if sample else [])]
+    inputs = [
+        checkpoint.folder,
+        *(checkpoint.folder / name for name in plan.weight_files),
+        *([sample.path] if sample else []),
+    ]
     with staged_folder(options.out, overwrite=options.overwrite, inputs=inputs) as folder:
         if (needed := least_bytes(plan)) > (free := shutil.disk_usage(folder).free):
             raise ExportError(

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from checkpoints import relative_error
 from fp8 import Fp8Linear, ScaledTensor, fp8_quantize
 from fp8.matmul.kernel import _matmul_kernel
+from fp8.matmul.linear import prepare
 from numerics import E4M3, E5M2, FNUZ, GPUS, KERNEL_DTYPE, ON_GPU, finite_values, randn, real_values, same_bytes
 
 SCHEMES = {
@@ -302,3 +303,40 @@ def test_a_layer_that_has_run_follows_new_tensors_and_saves_only_its_own():
     assert torch.equal(doubled, before * 2)
     assert torch.equal(layer(x), before)
     assert saved.tell() < 1.1 * layer.weight.nbytes
+
+
+def test_mi300_takes_no_copy_of_the_weight(pretend, monkeypatch):
+    pretend(GPUS["gfx942"])
+    monkeypatch.setattr("fp8.matmul.dispatch._trial_failure", lambda *_: None)
+    with torch.inference_mode():
+        weight = fp8_quantize(uneven(16, 256, 1), granularity="row")
+
+    converted = Fp8Linear(weight, backend="scaled-mm")._bind(torch.float32)._many_rows.weight.data
+
+    assert converted.dtype == FNUZ and converted.data_ptr() == weight.data.data_ptr()
+
+
+def test_the_reason_for_a_backend_claims_no_timing(pretend, monkeypatch):
+    pretend(GPUS["sm_89"])
+    monkeypatch.setattr("fp8.matmul.dispatch._trial_failure", lambda *_: None)
+
+    choice, _, _ = prepare(Fp8Linear(fp8_quantize(uneven(256, 256, 1))), torch.bfloat16)
+
+    assert "fixed order of preference" in choice.describe() and "fastest" not in choice.describe()
+
+
+@pytest.mark.parametrize("granularity", ["row", (8, 16)])
+def test_the_inputs_gradient_is_that_of_the_real_weight_and_the_output_is_unchanged(device, granularity):
+    weight = fp8_quantize(uneven(32, 32, 1).to(device), granularity=granularity)
+    layer = Fp8Linear(weight, randn(32))
+    x = randn(2, 3, 32).to(device).requires_grad_()
+    with torch.no_grad():
+        inferred = layer(x)
+
+    y = layer(x)
+    assert torch.equal(y, inferred) and not layer(x.detach()).requires_grad
+    y += x
+    y.sum().backward()
+
+    wanted = 1 + real_values(weight).sum(0).expand(2, 3, 32)
+    torch.testing.assert_close(x.grad.cpu(), wanted.float().cpu(), rtol=1e-5, atol=1e-5 * wanted.abs().max().item())

@@ -114,3 +114,36 @@ def test_a_running_writer_is_respected_and_a_killed_one_cleared_away(tmp_path):
     write(target, overwrite=True)
 
     assert names(target) == ["config.json", "new.safetensors"] and names(tmp_path) == ["out"]
+
+
+@pytest.mark.parametrize("link", ["config.json", "additional_chat_templates/tools.jinja"])
+@pytest.mark.parametrize("only_passes_through", [False, True])
+def test_a_folder_that_the_input_links_into_is_never_replaced(tmp_path, link, only_passes_through):
+    out = fill(tmp_path / "out", "old")
+    if only_passes_through:
+        (out / "config.json").symlink_to((out / "config.json").rename(tmp_path / "blob"))
+    (tmp_path / "hop").symlink_to(out / "config.json")
+    (tmp_path / "in" / link).parent.mkdir(parents=True)
+    (tmp_path / "in" / link).symlink_to(tmp_path / "hop")
+
+    with pytest.raises(ExportError, match="what it links to"):
+        write(out, overwrite=True, inputs=[tmp_path / "in"])
+    assert (tmp_path / "in" / link).read_text() == "old"
+
+
+def test_a_folder_inside_the_input_that_links_to_it_may_be_replaced(tmp_path):
+    source = fill(tmp_path / "in", "source")
+    (fill(source / "out", "old") / "LICENSE").symlink_to(source / "config.json")
+
+    write(source / "out", overwrite=True, inputs=[source])
+
+    assert names(source / "out") == ["config.json", "new.safetensors"] and (source / "config.json").exists()
+
+
+def test_an_input_left_in_a_killed_runs_workspace_is_not_cleared_away(tmp_path):
+    (tmp_path / ".out.partial").mkdir()
+    source = fill(tmp_path / ".out.partial/old", "old")
+
+    with pytest.raises(ExportError, match="holds this run's input"):
+        write(tmp_path / "out", inputs=[source])
+    assert names(source) == ["config.json", "old.safetensors"]

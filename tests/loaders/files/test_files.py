@@ -15,6 +15,7 @@ from checkpoints import CHECKPOINTS
 from exports import Draft
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.checkpoint import open_checkpoint
+from fp8_loaders.files.tokenizer import load_tokenizer
 from loading import plan_of, refusal, weights_of
 
 INDEX = "model.safetensors.index.json"
@@ -178,9 +179,9 @@ def test_a_single_file_wins_over_an_index_left_behind(folder):
 
 @pytest.mark.parametrize(
     ("generation", "config", "wanted"),
-    [([258, 257], 2, (258, 257, 2)), (None, [5, 5], (5,)), (0, None, (0,)), (None, None, (258,))],
+    [([258, 257], 2, (258, 257, 2)), (None, [5, 5], (5, 258)), (0, None, (0, 258)), (None, None, (258,))],
 )
-def test_eos_ids_come_from_both_configs_or_else_the_tokenizer(folder, generation, config, wanted):
+def test_eos_ids_come_from_both_configs_and_the_tokenizer(folder, generation, config, wanted):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": generation}))
     (folder / "config.json").write_text(json.dumps({"eos_token_id": config}))
 
@@ -206,3 +207,35 @@ def test_any_wrong_byte_in_a_header_is_harmless_or_refused_but_never_a_crash(tmp
 
     with suppress(CheckpointError):
         weights_of(folder)
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"])
+@pytest.mark.parametrize("depth", [900, 200_000])
+def test_every_json_file_may_be_utf_16_and_none_may_be_nested_without_end(folder, file, depth):
+    def read():
+        return open_checkpoint(folder).eos_token_ids, load_tokenizer(folder).encode("a<|im_end|>").ids
+
+    text = (folder / file).read_text()
+    (folder / file).write_text(text, "utf-16")
+    assert read() == ((258,), [97, 258])
+
+    (folder / file).write_text(text.replace("{", '{"deep": ' + "[" * depth + "]" * depth + ",", 1))
+    with pytest.raises(CheckpointError, match=file):
+        read()
+
+
+@pytest.mark.parametrize("listed", [[], {"x": {}}, {"300": 5}, {"300": {"content": 5}}])
+def test_malformed_added_tokens_are_named(folder, listed):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": listed}))
+
+    with pytest.raises(CheckpointError, match=r"tokenizer_config\.json: added_tokens_decoder"):
+        load_tokenizer(folder)
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize(("token", "wanted"), [({"content": "<|im_start|>"}, 257), ("a", 97)])
+def test_the_tokenizers_eos_token_may_be_any_of_its_tokens(folder, file, token, wanted):
+    (folder / "tokenizer_config.json").unlink()
+    (folder / file).write_text(json.dumps({"eos_token": token}))
+
+    assert open_checkpoint(folder).eos_token_ids == (258, wanted)

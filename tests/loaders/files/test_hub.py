@@ -13,23 +13,7 @@ from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.files.headers import read_headers
 from loading import plan_of, raw, refusal, weights_of
-from mock_hub import MockHub
-
-TOKEN_VARIABLES = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-REPO = "acme/tiny"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    for variable in TOKEN_VARIABLES:
-        monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    with MockHub() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        hub.commit = hub.add(REPO, CHECKPOINTS / "ct-static")
-        yield hub
+from mock_hub import REPO, TOKEN_VARIABLES
 
 
 def assert_is_ct_static(weights):

@@ -172,7 +172,7 @@ def test_a_reference_of_another_model_is_refused(run, tmp_path):
 
 def test_a_model_that_gives_nan_never_passes(run, tmp_path):
     draft = Draft("ct-static")
-    draft.tensors["model.norm.weight"][0] = torch.nan
+    draft.tensors["model.norm.weight"][0] = torch.inf  # A NaN would be refused at load.
 
     with pytest.raises(ValueError, match="not finite"):
         run(draft.save(tmp_path / "broken"), "--max-kl", 1000)

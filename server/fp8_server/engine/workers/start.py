@@ -11,6 +11,7 @@ import torch
 from fp8.ops.attention.batch import CONTEXT_MULTIPLE
 from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8_loaders.files.checkpoint import open_checkpoint
+from fp8_loaders.fingerprint import fingerprint
 from fp8_loaders.load import load_weights
 from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_server.engine.options import EngineInfo, EngineOptions
@@ -86,11 +87,12 @@ def _start_rank(options: EngineOptions) -> _Rank:
             options = replace(options, cuda_memory_fraction=options.cuda_memory_fraction / group.ranks_per_device)
         collectives = group.collectives if group else None
         execution = Execution(device, dtype, options.backend, options.weight_only, model.shard, collectives)
-        summary = summarize(model, execution, options.kv_cache_dtype)
+        summary = summarize(model, execution, options.kv_cache_dtype, options.device)
         for line in render(summary).splitlines():
             log("%s", line)
         began = time.perf_counter()
         weights = load_weights(model.plan, device, dtype)
+        summary["fingerprint"] = fingerprint(model.plan, weights)
         decoder = Decoder(architecture, weights, context, execution)
         kv_scales = weights.kv_scales
         del weights  # What the decoder holds only as a converted copy is freed before the cache is sized.
