@@ -1,8 +1,9 @@
 """A checkpoint's tokenizer. Importing this needs neither torch nor transformers."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
@@ -12,13 +13,22 @@ from fp8_loaders.files.settings import Settings, decode, read_bytes, read_option
 
 
 def load_tokenizer(folder: str | Path) -> Tokenizer:
+    return read_tokenizer(folder)()
+
+
+def read_tokenizer(folder: str | Path) -> Callable[[], Tokenizer]:
+    """Reads the files now, and returns what parses them, which takes far longer."""
     path = Path(folder) / "tokenizer.json"
     if not path.is_file():
         raise CheckpointError(
             f"{folder} has no tokenizer.json. Copy it from the original model, or write it with "
             "transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
         )
-    content = read_bytes(path)
+    config = path.with_name("tokenizer_config.json")
+    return partial(_parse_tokenizer, path, read_bytes(path), Settings(read_optional_json(config), f"{config}: "))
+
+
+def _parse_tokenizer(path: Path, content: bytes, config: Settings) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(decode(content))
     except Exception as error:  # tokenizers raises the base class.
@@ -26,8 +36,7 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
     # Calibration tools leave their own length limit in the file.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    config = path.with_name("tokenizer_config.json")
-    _add_tokens_listed_only_in_config(tokenizer, Settings(read_optional_json(config), f"{config}: "))
+    _add_tokens_listed_only_in_config(tokenizer, config)
     return tokenizer
 
 

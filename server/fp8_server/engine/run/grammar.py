@@ -14,7 +14,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from fp8_loaders.files.tokenizer import load_tokenizer
+from fp8_loaders.files.tokenizer import read_tokenizer
 
 STACK_BYTES = 64 << 20
 COMPILING_THREADS = 4
@@ -77,8 +77,8 @@ class Grammars:
         self._threads = ThreadPoolExecutor(COMPILING_THREADS, thread_name_prefix="grammar")
         self._idle: deque[Matcher] = deque(maxlen=MOST_IDLE_MATCHERS)
         # The files are read now, since they may be gone later, and a fault in them waits for the first grammar. So does
-        # building llguidance's tables: that holds the interpreter's lock, and would lengthen the start on any thread.
-        self._files = self._threads.submit(load_tokenizer, folder)
+        # parsing them: that holds the interpreter's lock, and would lengthen the start on any thread.
+        self._files = self._threads.submit(read_tokenizer, folder)
         wait([self._files])
 
     def compile(self, grammar: str) -> Future[Matcher]:
@@ -125,7 +125,8 @@ class Grammars:
         if not self._eos_token_ids:
             raise GrammarError("Grammars need an end-of-sequence token. Set eos_token_id in generation_config.json.")
         try:
-            tokenizer = self._files.result()
+            parse = self._files.result()
+            tokenizer = parse()
             # These end the reply, so they cannot spell text, even where the tokenizer takes them for ordinary ones.
             tokenizer.add_special_tokens(list(filter(None, map(tokenizer.id_to_token, self._eos_token_ids))))
             size = max(self._vocab_size, tokenizer.get_vocab_size())
