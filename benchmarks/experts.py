@@ -10,7 +10,7 @@ from fp8 import fp8_quantize
 from fp8.matmul.routing import Routing
 from fp8.numbers.rows import finish, quantize
 from fp8.ops.activations import swiglu
-from fp8.ops.routing import route
+from fp8.ops.routing import RoutingRule, route
 from fp8_loaders.weights import LinearWeights
 from fp8_server.model.blocks.projection import Execution, Projection, build_projection
 from fp8_server.model.blocks.weights import Role
@@ -33,7 +33,9 @@ class Layer:
         self.down = random_stack(HIDDEN, INNER, Role.OUTPUT, device)
 
     def run(self, x: torch.Tensor) -> Routing:
-        routing = route(self.router.multiply(x), CHOICES, renormalize=True)
+        routing = route(
+            self.router.multiply(x), RoutingRule(EXPERTS, CHOICES, True), x.new_zeros(EXPERTS, dtype=torch.int32)
+        )
         gate_up = self.gate_up.multiply(quantize(x, self.gate_up.rounding), routing)
         finish(self.down.multiply(swiglu(gate_up, x.dtype, self.down.rounding), routing), x.dtype)
         return routing

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8.matmul.backends.base import ProductSpec
+from fp8.matmul.backends.base import NARROW, ProductSpec
 from fp8.matmul.expert_tiles import Groups, find_tile, groups_of
 from fp8.matmul.routing import Routing
 from fp8.numbers.hardware import Hardware, hardware_of
@@ -37,6 +37,12 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
     """Settings for a tile of `tile_rows`; 128 stands for all larger batches. Measured with benchmarks/gemm.py."""
     if spec.experts:  # Measured with benchmarks/experts.py.
         outputs, depth, splits, warps, stages = 128 if tile_rows == 64 else 64, 128, 1, 4, 3
+    elif (
+        spec.out_features <= NARROW and spec.weight_dtype == spec.dtype
+    ):  # Too few outputs to fill the GPU, unless tiles are low and sums are split.
+        outputs, depth, warps, stages = 16 if tile_rows < 64 else 64, 128, 4, 3
+        splits = min(power_of_two_above(spec.in_features // 512 + 1) // 2, 4) if tile_rows < 128 else 1
+        splits = max(splits, 1)
     elif tile_rows == 128:
         outputs, depth, splits, warps, stages = 128, 128, 1, 8, 3
     else:
@@ -56,8 +62,12 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
 class Matmul:
     """Products with one weight. Launch settings are worked out once for each tile height."""
 
-    def __init__(self, spec: ProductSpec, weight: ScaledTensor | Tensor, bias: Tensor | None) -> None:
+    def __init__(
+        self, spec: ProductSpec, weight: ScaledTensor | Tensor, bias: Tensor | None, exact: bool = False
+    ) -> None:
+        """With `exact`, sums stay in float32."""
         self._spec = spec
+        self._exact = exact
         scale = weight.scale.contiguous() if isinstance(weight, ScaledTensor) else weight.new_ones(1)
         self._weight = (as_argument(weight.data), scale, bias)
         self._settings: dict[int, dict[str, Any]] = {}
@@ -65,7 +75,8 @@ class Matmul:
     def __call__(self, x: Activations) -> Product:
         rows = x.data.shape[0]
         settings = self._settings_for(rows)
-        splits, dtype = settings["SPLITS"], torch.float32 if settings["SPLITS"] > 1 else self._spec.dtype
+        splits = settings["SPLITS"]
+        dtype = torch.float32 if splits > 1 or self._exact else self._spec.dtype
         parts = torch.empty((splits, rows, self._spec.out_features), dtype=dtype, device=x.data.device)
         self._launch(x, parts, -(-rows // settings["TILE_M"]), None, settings)
         return Product(parts)

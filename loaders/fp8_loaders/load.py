@@ -43,7 +43,10 @@ def _load(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWei
     keys = _upload([scales.key for scales in plan.kv_scales.values()], device)
     values = _upload([scales.value for scales in plan.kv_scales.values()], device)
 
-    tensors = {name: torch.empty(stored.shape, dtype=dtype, device=device) for name, stored in plan.tensors.items()}
+    tensors = {
+        name: torch.empty(stored.shape, dtype=plan.dtype_of(name, dtype), device=device)
+        for name, stored in plan.tensors.items()
+    }
     transfers = [Transfer(plan.tensors[name], tensor) for name, tensor in tensors.items()]
     allocated = {}
     for product in plan.products():

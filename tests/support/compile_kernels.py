@@ -17,17 +17,23 @@ from fp8.matmul.linear import BoundLinear
 from fp8.numbers import hardware
 from fp8.numbers.kernels import rows as row_kernel
 from fp8.numbers.product import Product
+from fp8.numbers.rounding import Rounding
 from fp8.ops.activations import kernel as activation_kernel
 from fp8.ops.attention import kernel as attention_kernel
 from fp8.ops.norms import Norm
 from fp8.ops.norms import kernel as norm_kernel
+from fp8.ops.recurrent import kernel as recurrent_kernel
+from fp8.ops.recurrent.state import Slots
 from fp8.ops.rope import kernel as rope_kernel
+from fp8.ops.routing import RoutingRule, Shared
 from fp8.ops.routing import kernel as routing_kernel
 from fp8_server.engine.messages import Sampling
 from fp8_server.engine.run.sampling import kernels as sampling
 from fp8_server.engine.run.sampling.rules import Row, Rules
+from fp8_server.model.blocks.projection import NarrowDense
 from numerics import E4M3, E5M2, FNUZ, GPUS, randn
 from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
+from recurrent import Net
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
@@ -63,6 +69,7 @@ def compile_instead_of_launching(arch):
 
 def products_and_rows():
     block = {"activations": (1, 128), "power_of_two": True}
+    row_kernel.finish(Product(randn(2, 1, 8)), BF16)
     for granularity, dtype, options, row_counts in (
         ("row", E4M3, {"scale_upper_bound": 1200}, (1, 200)),
         ("tensor", E4M3, {"input_scale": 0.5}, (1,)),
@@ -83,7 +90,11 @@ def products_and_rows():
 def experts():
     stack, x = randn(4 * 256, 512), randn(200, 512).to(BF16)
     layer = Fp8Linear(fp8_quantize(stack, granularity=(128, 128)), activations=(1, 128), backend="triton")
-    routing = routing_kernel.route(Product(randn(1, 200, 4)), 2, True)
+    routing = routing_kernel.route(
+        Product(randn(1, 200, 4)), RoutingRule(3, 2, True, Shared.GATED), torch.zeros(4).int()
+    )
+    for rows in (1, 64, 200):
+        NarrowDense(randn(257, 2048).to(BF16), None).multiply(randn(rows, 2048).to(BF16))
     for product in (ExpertProduct.fp8(layer, 4, None, BF16), ExpertProduct.dense(stack.to(BF16), 4, "triton")):
         product.multiply(row_kernel.quantize(x, product.rounding), routing, weighted=True)
 
@@ -100,6 +111,19 @@ def attention():
             attention_kernel.attend(queries, cache, batch, rounding)
 
 
+def hybrids():
+    rounding = Rounding((1, 128), E4M3, 448.0)
+    spans, pages = scattered_spans([(5, 1)])
+    cache, qkv = poisoned_cache("per-token", pages, 2, 256, BF16, CPU), Product(randn(1, 1, 36 * 256).to(BF16))
+    norms = (Norm(randn(256), 1e-6),) * 2
+    queries = rope_kernel.rope_append(qkv, random_rotary(64, 64, CPU), norms, cache, batch_of(spans, 2, CPU), True)
+    activation_kernel.gate_heads(queries.flatten(1), qkv, 256, rounding)
+    norm_kernel.add_norm_twice(randn(1, 256).to(BF16), None, norms[0], rounding)
+    net, step = Net(CPU, 16, 32, 128, 128, longest=3), [(0, 0, 1, Slots(0, 0)), (1, 0, 3, Slots(1, 1))]
+    inputs = [Product(product.parts[:1].to(BF16)) for product in net.inputs(step)]
+    recurrent_kernel.delta_net(*inputs, net.weights, net.norm, net.poisoned_cache(BF16), net.batch(step)[0], rounding)
+
+
 def sampler():
     scores, tokens = randn(2, 128256), torch.zeros(2, dtype=torch.int32)
     rules = Rules.of([Row(Sampling())] * 2, None, 128256, CPU)
@@ -114,4 +138,5 @@ if __name__ == "__main__":
     products_and_rows()
     experts()
     attention()
+    hybrids()
     sampler()

@@ -13,6 +13,15 @@ E4M3, FNUZ, E5M2 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
 WHOLE = 1 << 20  # A block side that covers any matrix here.
 TENSOR, ROW = (WHOLE, WHOLE), (1, WHOLE)
 ATTENTION = "model.layers.0.self_attn"
+# Settings for `random_model`.
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_conv_kernel_dim": 3}
+HYBRID |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+}
+SPARSE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 Q, K, V, OUT = (f"{ATTENTION}.{letter}_proj" for letter in "qkvo")
 
 

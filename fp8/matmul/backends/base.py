@@ -13,6 +13,9 @@ from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations
 from fp8.numbers.scaled_tensor import Granularity, ScaledTensor
 
+# A 16-bit weight with at most so many outputs, such as a router's, runs on our kernel: cuBLAS is slow at odd sizes, and
+# cannot start while the kernel before it runs.
+NARROW = 1025
 VECTOR_SCALES = ("tensor", "row")
 Input = TypeVar("Input", bound=Activations)
 

@@ -91,18 +91,25 @@ def _fused_mode(rounding: Rounding | None) -> tuple[str, int]:
 @triton.jit
 def load_row(source: Source, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """This program's row of the finished product, at `columns`, in float32. Masked places are zero."""
-    row = tl.program_id(0).to(tl.int64)
-    start = source.parts + row * source.COLS
+    return load_at(source, tl.program_id(0), columns, mask, tl.num_programs(0))
+
+
+@triton.jit
+def load_at(source: Source, row: tl.tensor, columns: tl.tensor, mask: tl.tensor, row_count: tl.tensor) -> tl.tensor:
+    """The same for any rows that exist, which broadcast against `columns`."""
+    start = source.parts + row.to(tl.int64) * source.COLS
     values = tl.load(start + columns, mask, 0.0, eviction_policy="evict_first").to(tl.float32)
     for _ in tl.static_range(1, source.PARTS):
-        start += tl.num_programs(0).to(tl.int64) * source.COLS
+        start += row_count.to(tl.int64) * source.COLS
         values += tl.load(start + columns, mask, 0.0)
     if source.row_scale is not None:
         values *= tl.load(source.row_scale + row)
     if source.column_scale is not None:
-        values *= tl.load(source.column_scale + columns, mask, 0.0, eviction_policy="evict_last")
+        values *= tl.load(
+            source.column_scale + tl.broadcast_to(columns, values.shape), mask, 0.0, eviction_policy="evict_last"
+        )
     if source.bias is not None:
-        values += tl.load(source.bias + columns, mask, 0.0).to(tl.float32)
+        values += tl.load(source.bias + tl.broadcast_to(columns, values.shape), mask, 0.0).to(tl.float32)
     return values
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8.numbers.product import Product
 from fp8.numbers.quantize import constant
-from fp8.numbers.rounding import Activations, Rounding, as_input
+from fp8.numbers.rounding import Activations, Rounding, as_input, real_values
 
 
 class Norm(NamedTuple):
@@ -35,3 +35,15 @@ def add_norm_torch(residual: Tensor, update: Product | None, norm: Norm, roundin
     if update is not None:
         residual += update.finish(torch.float32)
     return as_input(norm.apply(residual), residual.dtype, rounding)
+
+
+def add_norm_twice(
+    residual: Tensor, update: Product | None, norm: Norm, rounding: Rounding | None
+) -> tuple[Tensor, Activations]:
+    """The same for an input that two products read: as it is, and rounded."""
+    if not residual.is_cuda:
+        plain = real_values(add_norm_torch(residual, update, norm, None))
+        return plain, as_input(plain, plain.dtype, rounding)
+    from fp8.ops.norms import kernel
+
+    return kernel.add_norm_twice(residual, update, norm, rounding)

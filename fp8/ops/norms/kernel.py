@@ -1,5 +1,6 @@
 """The residual's update, its norm and the rounding for the next product, in one pass."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +13,16 @@ from fp8.numbers.rounding import Activations, Rounding
 from fp8.ops.norms import Norm
 
 
-def add_norm(residual: Tensor, update: Product | None, norm: Norm, rounding: Rounding | None) -> Activations:
+def add_norm_twice(
+    residual: Tensor, update: Product | None, norm: Norm, rounding: Rounding | None
+) -> tuple[Tensor, Activations]:
+    plain = torch.empty_like(residual)
+    return plain, add_norm(residual, update, norm, rounding, plain)
+
+
+def add_norm(
+    residual: Tensor, update: Product | None, norm: Norm, rounding: Rounding | None, plain: Tensor | None = None
+) -> Activations:
     rows, cols = residual.shape
     assert residual.is_contiguous()
     output = Output(rows, cols, residual.dtype, residual.device, rounding)
@@ -23,6 +33,7 @@ def add_norm(residual: Tensor, update: Product | None, norm: Norm, rounding: Rou
         norm.weight,
         norm.eps,
         output.target,
+        plain,
         update is not None,
         block,
         num_warps=warps_for(block, ELEMENTS_PER_THREAD),
@@ -38,6 +49,7 @@ def _add_norm_kernel(
     weight: tl.tensor,
     eps: tl.tensor,
     target: Target,
+    plain: tl.tensor,
     ADDS: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
@@ -52,4 +64,7 @@ def _add_norm_kernel(
         hidden = (hidden.to(tl.float32) + load_row(update, columns, mask)).to(hidden.dtype)
         tl.store(places, hidden, mask)
     values = hidden.to(tl.float32)
-    store_row(target, values * tl.rsqrt(tl.sum(values * values) / target.COLS + eps) * gains.to(tl.float32), 0)
+    values = values * tl.rsqrt(tl.sum(values * values) / target.COLS + eps) * gains.to(tl.float32)
+    if plain is not None:
+        tl.store(plain + tl.program_id(0).to(tl.int64) * target.COLS + columns, values.to(hidden.dtype), mask)
+    store_row(target, values, 0)

@@ -14,6 +14,7 @@ class LinearSlot:
     bias: bool = False
     expert: int | None = None  # A group of experts' modules is loaded as one stack.
     router: bool = False  # It keeps its stored precision.
+    small: bool = False  # It is not worth quantizing.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,3 +31,5 @@ class ModelLayout:
     unused: Mapping[str, str] = field(default_factory=dict)
     # Other spellings of these names: regular expression, searched in a stored name -> its replacement.
     renames: Mapping[str, str] = field(default_factory=dict)
+    # Those of `tensors` that are held in float32, whatever the model's dtype.
+    float32: frozenset[str] = frozenset()

@@ -29,12 +29,13 @@ class LinearPlan:
     input_scale_name: str | None = None
     expert: int | None = None
     router: bool = False
+    small: bool = False
     columns: range | None = None  # Those of the stored weight that are loaded, if not all.
     shared_input: SharedInput | None = None
 
     @property
     def worth_quantizing(self) -> bool:
-        return not self.router and self.module.rpartition(".")[2] != OUTPUT_LAYER
+        return not (self.router or self.small) and self.module.rpartition(".")[2] != OUTPUT_LAYER
 
 
 def plan_linear(slot: LinearSlot, dialect: Dialect, inventory: Inventory) -> LinearPlan:
@@ -70,7 +71,7 @@ def plan_linear(slot: LinearSlot, dialect: Dialect, inventory: Inventory) -> Lin
                     "Correct the quantization config, or export the model again."
                 )
     problems.raise_any()
-    return replace(plan, expert=slot.expert, router=slot.router)
+    return replace(plan, expert=slot.expert, router=slot.router, small=slot.small)
 
 
 def require_floats(name: str, tensor: StoredTensor | None, shape: tuple[int, ...]) -> StoredTensor:

@@ -41,6 +41,7 @@ class LoadPlan:
     weight_files: tuple[str, ...] = ()
     unchecked_ties: tuple[Tie, ...] = ()  # Their files were still on the hub.
     declares_fp8_cache: bool = False  # Even where it has no KV scales.
+    float32: frozenset[str] = frozenset()  # As in the layout.
 
     def products(self) -> Iterator[ProductPlan]:
         return (product for group in self.linears.values() for product in group)
@@ -62,10 +63,13 @@ class LoadPlan:
             digest.update(self.checkpoint.files.read(weight.file, weight.offset, min(_SAMPLE_BYTES, weight.nbytes))[0])
         return digest.hexdigest()
 
+    def dtype_of(self, tensor: str, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if tensor in self.float32 else dtype
+
     def nbytes(self, dtype: torch.dtype) -> int:
         """The memory that the loaded weights take."""
-        others = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
-        return others * dtype.itemsize + sum(product.nbytes(dtype) for product in self.products())
+        others = sum(math.prod(each.shape) * self.dtype_of(name, dtype).itemsize for name, each in self.tensors.items())
+        return others + sum(product.nbytes(dtype) for product in self.products())
 
     def least_memory(self, device: torch.device, dtype: torch.dtype) -> int:
         """What running the weights takes at least: a CPU keeps a widened copy of the codes beside them."""
@@ -146,6 +150,7 @@ def plan_load(
         weight_files=headers.files(),
         unchecked_ties=unchecked_ties,
         declares_fp8_cache=dialect.dynamic_kv_scales,
+        float32=layout.float32,
     )
 
 

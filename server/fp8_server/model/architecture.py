@@ -90,6 +90,14 @@ class Architecture:
         tied = not heads if self.tied_embeddings is None else self.tied_embeddings
         return replace(found, head=heads[0] if heads else self.head, tied_embeddings=tied)
 
+    def optimized_for(self, dtypes: Mapping[str, str]) -> Self:
+        """With its blocks in the fastest form that tensors of these stored dtypes allow."""
+        layers = tuple(
+            tuple(branch._replace(block=branch.block.optimized_for(self.prefix(index), dtypes)) for branch in layer)
+            for index, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=layers)
+
     def layout(self) -> ModelLayout:
         return ModelLayout(
             {prefix + group.name: tuple(_slots(prefix, group)) for prefix, group in self.linears()},
@@ -98,10 +106,13 @@ class Architecture:
             {f"{self.head}.weight": self.embeddings} if self.tied_embeddings else {},
             self.unused,
             self.renames,
+            frozenset(prefix + parameter.name for prefix, parameter in self.parameters() if parameter.float32),
         )
 
 
 def _slots(prefix: str, group: LinearGroup) -> Iterator[LinearSlot]:
+    # The loader keeps a router's stored precision, and never quantizes it.
     router = group.role == Role.ROUTER
     for each in group.members:
-        yield LinearSlot(prefix + each.module, each.out_features, each.inputs.total, each.bias, each.expert, router)
+        sizes = (each.out_features, each.inputs.total)
+        yield LinearSlot(prefix + each.module, *sizes, each.bias, each.expert, router, small=group.role == Role.GATES)

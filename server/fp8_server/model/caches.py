@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8.ops.attention.batch import Span
 from fp8_loaders.weights import KvScales
-from fp8_server.model.blocks.state import State, StepState, Storage
+from fp8_server.model.blocks.state import PageKind, State, StepState, Storage, Zeros
 
 
 class Placed(Protocol):
@@ -50,13 +50,19 @@ class Caches:
         }
         self._shard = storage.shard
 
+    @property
+    def takes_tokens_apart(self) -> bool:
+        """Whether a chunk's tokens can run as single ones in the same step. Recurrent state needs them in turn."""
+        return all(isinstance(kind, PageKind) for kind in self.units)
+
     def tables(self, chunks: Sequence[Placed], decode_rows: int) -> dict[str, np.ndarray]:
         """Without longer chunks, only the last table's size depends on `chunks`, so a graph can record addresses."""
         tables: dict[str, np.ndarray] = {}
         pages: list[np.ndarray] = [np.zeros(1, np.int32)]  # An empty table would have no address.
         for index, state in enumerate(self.kinds):
             own = state.tables(_spans(chunks, index), decode_rows, self._shard, sum(map(len, pages)))
-            pages.append(own.pop("pages"))
+            if "pages" in own:
+                pages.append(own.pop("pages"))
             tables |= {f"{index}.{name}": table for name, table in own.items()}
         return tables | {"pages": np.concatenate(pages)}
 
@@ -64,8 +70,8 @@ class Caches:
         batches = {}
         for index, state in enumerate(self.kinds):
             own = {name.partition(".")[2]: table for name, table in tables.items() if name.startswith(f"{index}.")}
-            batches[state.kind] = state.batch(_spans(chunks, index), own | {"pages": tables["pages"]})
-        return StepState(batches, self.by_module)
+            batches[state.kind] = state.batch(_spans(chunks, index), own, tables["pages"])
+        return StepState(batches, self.by_module, Zeros(tables["pages"].device))
 
 
 def _spans(chunks: Sequence[Placed], kind: int) -> list[Span]:

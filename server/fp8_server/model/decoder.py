@@ -12,7 +12,7 @@ from fp8.numbers.rows import finish, quantize
 from fp8.ops.norms import Norm, add_norm
 from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.architecture import Architecture, Branch
-from fp8_server.model.blocks.base import Builder, Module
+from fp8_server.model.blocks.base import Builder, Input, Module
 from fp8_server.model.blocks.projection import Dense, Execution, Projection
 from fp8_server.model.blocks.state import StepState
 
@@ -23,7 +23,7 @@ class BranchModule(NamedTuple):
 
     def forward(self, residual: Tensor, update: Product | None, step: StepState) -> Product:
         """Add the previous branch's `update` to `residual`, and return this one's, which is still to be added."""
-        return self.module.forward(add_norm(residual, update, self.norm, self.module.rounding), step)
+        return self.module.forward(Input(residual, update, self.norm), step)
 
 
 def build_branch(branch: Branch, builder: Builder) -> BranchModule:

@@ -19,7 +19,8 @@ class PlannedModel(NamedTuple):
     shard: Shard = Shard()
 
 
-def plan_model(checkpoint: Checkpoint, quantize: str | None = None) -> PlannedModel:
+def plan_model(checkpoint: Checkpoint, quantize: str | None = None, *, optimized: bool = True) -> PlannedModel:
+    """Unless it is `optimized`, its blocks do not depend on how the checkpoint was quantized."""
     problems = Problems()
     with problems.gather():
         architecture = read_config(checkpoint.config)
@@ -27,6 +28,8 @@ def plan_model(checkpoint: Checkpoint, quantize: str | None = None) -> PlannedMo
         contents = read_contents(checkpoint)
     problems.raise_any()
     architecture = architecture.stored_as(contents[0].tensors)
+    if optimized:
+        architecture = architecture.optimized_for({name: each.dtype for name, each in contents[0].tensors.items()})
     plan = plan_load(checkpoint, architecture.layout(), quantize=quantize, contents=contents)
     warnings = (*map(printable, architecture.warnings), *plan.warnings)
     return PlannedModel(architecture, replace(plan, warnings=warnings))

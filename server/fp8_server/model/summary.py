@@ -21,13 +21,14 @@ from fp8_loaders.plan.linears import LinearPlan, describe_granularity
 from fp8_loaders.plan.load_plan import LoadPlan, some_of
 from fp8_server.model.blocks.experts import Experts
 from fp8_server.model.blocks.projection import Execution
-from fp8_server.model.blocks.state import Storage
+from fp8_server.model.blocks.state import RecurrentState, Storage
 from fp8_server.model.planning import PlannedModel
 
 SUMMARY_VERSION = 1
 _FP8_CACHE = "fp8_e4m3fn"
 _COMPUTED_KV_SCALES = "computed per token and head"
 _LAYER = r"\.layers\.(\d+)\.(.+)"
+_OWNERS = {".experts.": "experts' ", ".shared_expert": "shared "}
 _LABEL_WIDTH = 13
 _LINE_WIDTH = 110
 
@@ -78,7 +79,7 @@ def summarize(
         "device": str(device),
         "dtype": _name(dtype),
         "ranks": model.shard.size,
-        "experts": experts and {"count": experts.count, "per_token": experts.choices},
+        "experts": experts and {"count": experts.rule.experts, "per_token": experts.rule.choices},
         "fp8_layers": [
             {"weights": weights, "activations": activations, "backend": choice, "modules": list(dict.fromkeys(modules))}
             for (weights, activations, choice), modules in by_treatment.items()
@@ -86,6 +87,7 @@ def summarize(
         "unquantized_layers": list(dict.fromkeys(unquantized)),
         "unfused": [name for name, products in plan.linears.items() if len(products) > 1],
         "kv_cache": kv_cache,
+        "recurrent_state": _recurrent_state(model, Storage(device, dtype, shard=model.shard)),
         "skipped": dict(plan.skipped),
         "weight_bytes": plan.nbytes(dtype),
         "least_memory_bytes": plan.least_memory(device, dtype),
@@ -147,6 +149,14 @@ def _kv_cache(model: PlannedModel, storage: Storage) -> dict[str, Any]:
     }
 
 
+def _recurrent_state(model: PlannedModel, storage: Storage) -> dict[str, Any] | None:
+    states = [state for state in model.architecture.states().values() if isinstance(state, RecurrentState)]
+    if not states:
+        return None
+    size = sum(state.unit_bytes(storage, False) for state in states)
+    return {"dtype": _name(states[0].dtype), "layers": len(states), "bytes_per_sequence": size}
+
+
 def render(summary: dict[str, Any]) -> str:
     """The summary as a short plain-text table."""
     revision = f" at {summary['sha'][:12]}" if summary["sha"] else ""
@@ -166,6 +176,11 @@ def render(summary: dict[str, Any]) -> str:
     for scales, layers in _grouped((layer["scales"], layer["layer"]) for layer in kv_cache["layers"]).items():
         where = "" if len(layers) == len(kv_cache["layers"]) else f" in layers {_ranges(layers)}"
         rows.append(("KV cache", f"{kv_cache['dtype']}, scales {scales}{where}"))
+    if state := summary["recurrent_state"]:
+        size = format_bytes(state["bytes_per_sequence"])
+        rows.append(
+            ("Recurrent", f"{state['dtype']} state in {state['layers']} layers: {size} for each sequence or snapshot")
+        )
     for reason, names in _grouped((reason, name) for name, reason in summary["skipped"].items()).items():
         rows.append(("Skipped", f"{some_of(names)}: {reason}"))
     weights, per_token = format_bytes(summary["weight_bytes"]), format_bytes(kv_cache["bytes_per_token"])
@@ -199,7 +214,7 @@ def _condensed(modules: list[str]) -> str:
 
 
 def _kind(module: str) -> str:
-    return ("experts' " if ".experts." in module else "") + _last_word(module)
+    return next((label for part, label in _OWNERS.items() if part in module), "") + _last_word(module)
 
 
 def _ranges(numbers: list[int]) -> str:

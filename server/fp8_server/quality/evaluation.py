@@ -43,8 +43,8 @@ def evaluate_checkpoint(options: EvaluateOptions, track: Track = untracked) -> d
     served = options.served
     require_backend_name(served.backend)
     device = resolve_device(served.device)
-    model = plan_model(open_checkpoint(served.model_id, revision=served.revision), served.quantize)
-    reference = plan_model(open_checkpoint(options.reference, revision=options.reference_revision))
+    model = plan_model(open_checkpoint(served.model_id, revision=served.revision), served.quantize, optimized=False)
+    reference = plan_model(open_checkpoint(options.reference, revision=options.reference_revision), optimized=False)
     _require_comparable(model, reference)
     architecture, plan, _ = model
     dtype = resolve_dtype(served.dtype, architecture, device)

@@ -46,7 +46,7 @@ def quantize_checkpoint(options: QuantizeOptions, track: Track = untracked) -> W
     device = resolve_device(options.device)
     sample = options.calibration
     checkpoint = open_checkpoint(options.model, revision=options.revision)
-    model = plan_model(checkpoint)
+    model = plan_model(checkpoint, optimized=False)
     plan = apply_recipe(model.plan, options.scheme, options.ignore)
     if not options.kv_scales:
         require_kv_scales_for_all_or_none(plan, list(model.architecture.kv_states()))

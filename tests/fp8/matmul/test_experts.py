@@ -5,11 +5,13 @@ import torch
 
 from checkpoints import relative_error
 from fp8 import Fp8Linear, ScaledTensor, fp8_quantize
+from fp8.matmul.backends.base import ProductSpec
 from fp8.matmul.experts import ExpertProduct
+from fp8.matmul.kernel import Matmul
 from fp8.numbers.kernels import rows as row_kernel
 from fp8.numbers.product import Product
+from fp8.ops.routing import RoutingRule, Shared, route_torch
 from fp8.ops.routing import kernel as routing_kernel
-from fp8.ops.routing import route_torch
 from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, nearest, randn, real_values
 
 # The result is rounded to 16 bits once, and Hopper's FP8 sums add less.
@@ -24,11 +26,16 @@ SCHEMES = {
 }
 
 
+def route(logits, rule):
+    zeros = torch.zeros(rule.stacked_experts, dtype=torch.int32, device=logits.parts.device)
+    return routing_kernel.route(logits, rule, zeros)
+
+
 def routed(tokens, experts, choices, device):
     """The last expert gets no token, and the first gets all."""
     logits = randn(1, tokens, experts, seed=3)
     logits[..., 0], logits[..., -1] = 4, -30
-    return routing_kernel.route(Product(logits.to(device)), choices, True)
+    return route(Product(logits.to(device)), RoutingRule(experts, choices, True))
 
 
 def exact(inputs, weights, routing):
@@ -40,12 +47,14 @@ def exact(inputs, weights, routing):
     return sums.unflatten(0, routing.experts.shape)
 
 
+@pytest.mark.parametrize("shared", Shared)
 @pytest.mark.parametrize("renormalize", [True, False])
 @pytest.mark.parametrize(("experts", "choices"), [(5, 3), (8, 8), (128, 8)])
-def test_routing_matches_the_reference_and_lists_every_pair_once(experts, choices, renormalize, device):
-    logits = Product(randn(1, 7, experts).to(device) * 3)
+def test_routing_matches_the_reference_and_lists_every_pair_once(experts, choices, renormalize, shared, device):
+    logits = Product(randn(1, 7, experts + (shared == Shared.GATED)).to(device) * 3)
+    rule = RoutingRule(experts, choices, renormalize, shared)
 
-    routing, wanted = (route(logits, choices, renormalize) for route in (routing_kernel.route, route_torch))
+    routing, wanted = route(logits, rule), route_torch(logits, rule)
 
     assert torch.equal(routing.experts, wanted.experts)
     torch.testing.assert_close(routing.weights, wanted.weights)
@@ -58,7 +67,7 @@ def test_a_token_that_is_not_finite_stays_so_and_within_the_tables(poison, devic
     logits = randn(1, 3, 5).to(device)
     logits[0, 1, 2] = poison
 
-    routing = routing_kernel.route(Product(logits), 3, True)
+    routing = route(Product(logits), RoutingRule(5, 3, True))
 
     assert len(set(routing.experts[:, 1].tolist()) & set(range(5))) == 3
     assert routing.weights.isnan().any(0).tolist() == [False, True, False]
@@ -119,3 +128,13 @@ def test_a_forced_backend_without_an_experts_product_is_an_error(backend, preten
 
     with pytest.raises(ValueError, match="no product for a stack of experts"):
         ExpertProduct.fp8(layer, 2, None, torch.bfloat16)
+
+
+@pytest.mark.parametrize("rows", [1, 40, 130])
+def test_a_routers_weight_of_odd_size_gives_float32_sums(rows, device):
+    weight, x = randn(33, 1024).to(device, KERNEL_DTYPE), randn(rows, 1024, seed=1).to(device, KERNEL_DTYPE)
+    spec = ProductSpec(33, 1024, KERNEL_DTYPE, "tensor", None, KERNEL_DTYPE, KERNEL_DTYPE)
+
+    sums = Matmul(spec, weight, None, exact=True)(x).finish(torch.float32)
+
+    assert relative_error(sums, x.double() @ weight.double().T) < 1e-5

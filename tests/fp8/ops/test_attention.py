@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from checkpoints import relative_error
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Rounding
+from fp8.ops.activations import gate_heads_torch
+from fp8.ops.activations import kernel as activation_kernel
 from fp8.ops.attention import kernel as attention_kernel
 from fp8.ops.attention import twin
 from fp8.ops.attention.batch import Span, attention_tables
@@ -124,6 +126,22 @@ def test_attention_rounds_its_result_for_the_next_product(granularity, heads, si
     assert relative_error(actual.dequantize(), wanted.dequantize()) < 0.02  # Values near a tie take the other code.
 
 
+@pytest.mark.parametrize(("size", "rotated"), [(256, 64), (80, 12)])
+def test_rope_can_turn_a_part_of_each_head_and_pass_over_output_gates(size, rotated, device):
+    spans, pages = scattered_spans([(33, 1), (28, 2)])
+    batch, rotary = batch_of(spans, 2, device), random_rotary(40, rotated, device)
+    qkv = Product(randn(1, 3, (2 * 6 + 2 * 2) * size).to(device))
+    norms = tuple(Norm(randn(size, seed=s).to(device), 0.5) for s in (1, 2))
+    cache, wanted = (poisoned_cache("16-bit", pages, 2, size, KERNEL_DTYPE, device) for _ in range(2))
+
+    queries = rope_kernel.rope_append(qkv, rotary, norms, cache, batch, gated=True)
+    gated = activation_kernel.gate_heads(queries.flatten(1), qkv, size, None)
+
+    assert relative_error(queries, rope_append_torch(qkv, rotary, norms, wanted, batch, gated=True)) < 5e-4
+    assert relative_error(cache.keys.nan_to_num(), wanted.keys.nan_to_num()) < 5e-4
+    assert relative_error(gated, gate_heads_torch(queries.flatten(1), qkv, size, None)) < 5e-4
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size"), [*((6, 3, size) for size in HEAD_SIZES), pytest.param(32, 8, 128, marks=ON_GPU)]
@@ -212,7 +230,7 @@ def test_decode_tables_keep_their_size_and_give_every_row_its_parts(starts, padd
     spans, _ = scattered_spans([(start, 1) for start in starts])
     rows = len(spans) + padding
 
-    tables, recorded = attention_tables(spans, rows, kv_heads), attention_tables([], rows, kv_heads)
+    tables, recorded = attention_tables(spans, rows, kv_heads, None), attention_tables([], rows, kv_heads, None)
 
     assert all(tables[name].shape == recorded[name].shape for name in tables if name != "pages")
     for row, span in enumerate(spans):

@@ -99,3 +99,13 @@ def test_add_norm(name, form, rows, cols, device):
 
     assert_same_but_for_float32_rounding(residual, wanted_residual)
     assert_same_but_for_float32_rounding(actual, add_norm_torch(residual, None, norm, rounding_called(name, device)))
+
+
+def test_a_norm_can_give_its_result_both_plain_and_rounded(device):
+    residual, norm = randn(3, 200).to(device, KERNEL_DTYPE), Norm(randn(200, seed=1).to(device), 1e-5)
+    rounding = rounding_called("row", device)
+
+    plain, rounded = norm_kernel.add_norm_twice(residual, None, norm, rounding)
+
+    assert_same_but_for_float32_rounding(plain, add_norm_torch(residual, None, norm, None))
+    assert_same_but_for_float32_rounding(rounded, add_norm_torch(residual, None, norm, rounding))

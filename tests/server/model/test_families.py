@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache
 
 from checkpoints import relative_error
-from exports import ROW, draft_of, fp8_arguments, random_model, static
+from exports import HYBRID, ROW, SPARSE, draft_of, fp8_arguments, random_model, static
 from fp8_server import LLM
 
 IDS = torch.randint(0, 256, (48,), generator=torch.Generator().manual_seed(0))
@@ -37,6 +37,9 @@ FAMILIES = {
     "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": MINISTRAL_ROPE}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True, "attention_bias": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | SPARSE | {"shared_expert_intermediate_size": 32}),
+    "qwen3-next": ("qwen3_next", HYBRID | SPARSE | {"shared_expert_intermediate_size": 48, "mlp_only_layers": [1]}),
     "phi3": ("phi3", {"sliding_window": 20}),
 }
 

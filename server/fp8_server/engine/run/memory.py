@@ -87,7 +87,7 @@ def _working_bytes(decoder: Decoder, limits: StepLimits) -> int:
     blocks = {branch.block for _, branch in architecture.branches()}
     widest = max(sum(group.working_width(shard) for group in block.linears(hidden)) for block in blocks)
     activations = (limits.prefill_tokens + limits.sequences) * (widest + 4 * hidden) * 6
-    keys = max(len(state.heads.features_of(shard)) for state in architecture.kv_states().values())
+    keys = max((len(state.heads.features_of(shard)) for state in architecture.kv_states().values()), default=0)
     contexts = limits.context_tokens * keys * 2 * 2 * 2
     scores = max(limits.sequences, SCORED_ROWS_AT_ONCE) * architecture.vocab_size * 4 * 6
     return activations + contexts + scores

@@ -73,7 +73,7 @@ class Runner:
         if self._announce:
             self._announce(plan)
         device = self.decoder.device
-        packing = pack(plan, self._graph_sizes)
+        packing = pack(plan, self._graph_sizes, self.caches.takes_tokens_apart)
         tables = self._tables(packing)
         wanted = packing.drawing + packing.scoring
         if packing.replayed:

@@ -9,7 +9,8 @@ from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.page_tables import PageTables
 from fp8_server.engine.schedule.sequence import Sequence
-from fp8_server.model.blocks.state import PageKind
+from fp8_server.engine.schedule.slots import SlotTables
+from fp8_server.model.blocks.state import PageKind, SlotKind
 
 
 class Allocator(Protocol):
@@ -27,14 +28,17 @@ class Allocator(Protocol):
     def match(self, digests: list[bytes]) -> int:
         """The most of these pages after which a sequence could go on from what is cached."""
 
-    def share(self, sequence: Sequence, digests: list[bytes]) -> None:
-        """Begin a sequence after a prefix that matched."""
+    def expects(self, digests: list[bytes]) -> bool:
+        """Whether a running sequence is about to make one of these findable."""
+
+    def share(self, sequence: Sequence, digests: list[bytes], seen: int) -> None:
+        """Begin a sequence after a prefix that matched. Some kind has `seen` so many of its pages before."""
 
     def reserve(self, sequence: Sequence, end: int) -> bool:
         """Make room for running its positions from `cached` to `end`, if there is any."""
 
-    def places(self, sequence: Sequence) -> "array[int]":
-        """Where the step that was reserved for finds its state."""
+    def places(self, sequence: Sequence, end: int) -> "array[int]":
+        """Where the step that was reserved for finds its state. That step will run."""
 
     def commit(self, sequence: Sequence) -> None:
         """Make findable what it holds up to `cached`."""
@@ -45,7 +49,7 @@ class Allocator(Protocol):
     def release(self, sequence: Sequence) -> None: ...
 
 
-ALLOCATORS: Mapping[type, type[Allocator]] = MappingProxyType({PageKind: PageTables})
+ALLOCATORS: Mapping[type, type[Allocator]] = MappingProxyType({PageKind: PageTables, SlotKind: SlotTables})
 
 
 class CacheManager:
@@ -62,27 +66,33 @@ class CacheManager:
     def held_tokens(self) -> int:
         return max(allocator.held_tokens for allocator in self.allocators)
 
-    def match(self, sequence: Sequence) -> None:
-        """Begin `sequence` after the longest prefix that every kind has cached."""
+    def match(self, sequence: Sequence) -> bool:
+        """Begin `sequence` after the longest prefix that every kind has, unless it should wait for a longer one."""
+        sequence.isolated |= not self._prefix_caching
         # Positions whose logits are wanted have to run, cached or not.
         reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        digests = sequence.digests(reusable // PAGE_SIZE) if self._prefix_caching and not sequence.isolated else []
-        # A kind that has a prefix need not have a shorter one, so all are asked again.
-        while (pages := min(allocator.match(digests) for allocator in self.allocators)) < len(digests):
-            digests = digests[:pages]
+        digests = wanted = [] if sequence.isolated else sequence.digests(reusable // PAGE_SIZE)
+        found = [allocator.match(digests) for allocator in self.allocators]
+        seen = max(found)
+        while min(found) < len(digests):  # A kind that has a prefix need not have a shorter one.
+            digests = digests[: min(found)]
+            found = [allocator.match(digests) for allocator in self.allocators]
+        if any(allocator.expects(wanted[len(digests) :]) for allocator in self.allocators):
+            return False
         for allocator in self.allocators:
-            allocator.share(sequence, digests)
+            allocator.share(sequence, digests, seen)
         sequence.cached = len(digests) * PAGE_SIZE
         sequence.borrowed |= bool(digests)
+        return True
 
     def reserve(self, sequence: Sequence, end: int) -> bool:
         return all(allocator.reserve(sequence, end) for allocator in self.allocators)
 
     def commit(self, sequence: Sequence, end: int) -> tuple["array[int]", ...]:
         """Count its positions up to `end` as cached. Returns, for each kind, where the step will find them."""
-        places = tuple([allocator.places(sequence) for allocator in self.allocators])
+        places = tuple([allocator.places(sequence, end) for allocator in self.allocators])
         sequence.cached = end
-        if self._prefix_caching and not sequence.isolated:
+        if not sequence.isolated:
             for allocator in self.allocators:
                 allocator.commit(sequence)
         return places

@@ -28,10 +28,10 @@ def graph_sizes(most_rows: int) -> list[int]:
     return [*(size for size in ladder if size < most_rows), most_rows]
 
 
-def pack(plan: StepPlan, sizes: Sequence[int]) -> Packing:
-    """`sizes` are those of the decode graphs, if there are any."""
+def pack(plan: StepPlan, sizes: Sequence[int], take_apart: bool = True) -> Packing:
+    """`sizes` are those of the decode graphs, if there are any. `take_apart` lets short chunks join them."""
     chunks: Sequence[Chunk] = plan.chunks
-    if sizes and _pays_to_replay(chunks, sizes[-1]):
+    if sizes and take_apart and _pays_to_replay(chunks, sizes[-1]):
         chunks = [single for chunk in chunks for single in _token_by_token(chunk)]
     decode_rows = sum(chunk.length == 1 for chunk in chunks)
     replayed = bool(sizes) and decode_rows == len(chunks)

@@ -49,7 +49,10 @@ class PageTables:
                 longest = index + 1
         return longest
 
-    def share(self, sequence: Sequence, digests: list[bytes]) -> None:
+    def expects(self, digests: list[bytes]) -> bool:
+        return False
+
+    def share(self, sequence: Sequence, digests: list[bytes], seen: int) -> None:
         first = self._first_page(len(digests) * PAGE_SIZE)
         pages = array("i", [0] * first + [self.pool.share(digest) for digest in digests[first:]])
         self._tables[sequence] = _Table(pages, first, len(digests))
@@ -67,7 +70,7 @@ class PageTables:
         table.pages.extend(fresh or ())
         return fresh is not None
 
-    def places(self, sequence: Sequence) -> "array[int]":
+    def places(self, sequence: Sequence, end: int) -> "array[int]":
         return self._tables[sequence].pages[:]
 
     def commit(self, sequence: Sequence) -> None:

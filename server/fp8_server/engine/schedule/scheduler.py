@@ -66,7 +66,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._limits.sequences:
             return False
         sequence = self.waiting[0]
-        self.cache.match(sequence)
+        if not self.cache.match(sequence):
+            return False
         if not self.cache.reserve(sequence, min(sequence.length, sequence.cached + tokens)):
             self.cache.release(sequence)
             return False

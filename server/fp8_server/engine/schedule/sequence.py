@@ -33,7 +33,7 @@ class Sequence:
     def digests(self, pages: int) -> list[bytes]:
         """For each of the first `pages` full pages, a digest of all tokens up to its end."""
         for page in range(len(self._digests), pages):
-            before = self._digests[-1] if page else b""
+            before = self._digests[-1] if page else hashlib.sha256(repr(self.request.cache_salt).encode()).digest()
             content = self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE].tobytes()
             # A collision would hand one user's context to another, so the hash is a cryptographic one.
             self._digests.append(hashlib.sha256(before + content).digest())

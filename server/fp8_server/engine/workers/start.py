@@ -24,7 +24,7 @@ from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.scheduler import Scheduler
 from fp8_server.engine.workers.ranks import RankGroup, device_of
 from fp8_server.model.blocks.projection import Execution
-from fp8_server.model.blocks.state import Storage
+from fp8_server.model.blocks.state import SlotKind, Storage
 from fp8_server.model.blocks.weights import Shard
 from fp8_server.model.caches import Caches, unit_bytes
 from fp8_server.model.decoder import Decoder
@@ -118,6 +118,8 @@ def _start_rank(options: EngineOptions) -> _Rank:
         size.tokens,
         context,
     )
+    if slots := size.units.get(SlotKind()):
+        log("Recurrent state has %d slots, for running requests and for snapshots of cached prefixes.", slots)
     info = EngineInfo(
         folder=str(checkpoint.folder),
         model_sha=checkpoint.sha,

@@ -1,13 +1,16 @@
 """What every block provides, and what it is given to build its module from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol, Self
 
 from torch import Tensor
 
 from fp8.numbers.product import Product
-from fp8.numbers.rounding import Activations, Rounding
+from fp8.numbers.rounding import Activations, Rounding, real_values
+from fp8.numbers.rows import quantize
+from fp8.ops.norms import Norm, add_norm, add_norm_twice
 from fp8.ops.rope import Rotary
 from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.blocks.projection import Execution, Projection, build_projection
@@ -16,12 +19,27 @@ from fp8_server.model.blocks.state import State, StepState
 from fp8_server.model.blocks.weights import LinearGroup, Parameter
 
 
-class Module(Protocol):
-    @property
-    def rounding(self) -> Rounding | None:
-        """The form in which it wants the normalized residual."""
+class Input(NamedTuple):
+    """The normalized residual, not yet computed. A module asks for it once, in the form that its products take."""
 
-    def forward(self, x: Activations, step: StepState) -> Product:
+    residual: Tensor
+    update: Product | None  # The previous module's result, which is added on the way.
+    norm: Norm
+
+    def rounded(self, rounding: Rounding | None) -> Activations:
+        return add_norm(*self, rounding)
+
+    def for_both(self, first: Projection, second: Projection) -> tuple[Activations, Activations]:
+        """For two products, of which the first is usually not quantized."""
+        if second.rounding is None:
+            plain = real_values(self.rounded(None))
+            return quantize(plain, first.rounding), plain
+        plain, rounded = add_norm_twice(*self, second.rounding)
+        return quantize(plain, first.rounding), rounded
+
+
+class Module(Protocol):
+    def forward(self, x: Input, step: StepState) -> Product:
         """What is to be added to the residual."""
 
 
@@ -59,6 +77,10 @@ class Block(ABC):
 
     def state(self) -> State | None:
         return None
+
+    def optimized_for(self, prefix: str, dtypes: Mapping[str, str]) -> Self:
+        """The same computation, in a faster form if the stored tensors' dtypes allow one."""
+        return self
 
     @abstractmethod
     def build(self, builder: Builder) -> Module: ...

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations
 from fp8.ops.activations import swiglu
-from fp8_server.model.blocks.base import Block, Builder
+from fp8_server.model.blocks.base import Block, Builder, Input
 from fp8_server.model.blocks.state import StepState
 from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Role
 
@@ -16,6 +16,7 @@ class Mlp(Block):
     bias: bool = False
     stored_fused: bool = False
     module: str = "mlp"
+    group_prefix: str = ""  # Sets its groups apart from those of another MLP in the layer.
 
     def linears(self, hidden_size: int) -> tuple[LinearGroup, ...]:
         hidden = Features(hidden_size)
@@ -25,7 +26,10 @@ class Mlp(Block):
             outputs = {"gate_up_proj": (inner, inner)}
         gate_up = tuple(Linear(f"{self.module}.{name}", each, hidden, self.bias) for name, each in outputs.items())
         down = Linear(f"{self.module}.down_proj", (hidden,), inner, self.bias)
-        return LinearGroup("gate_up", Role.INPUT, gate_up), LinearGroup("down", Role.OUTPUT, (down,))
+        return (
+            LinearGroup(f"{self.group_prefix}gate_up", Role.INPUT, gate_up),
+            LinearGroup(f"{self.group_prefix}down", Role.OUTPUT, (down,)),
+        )
 
     def build(self, builder: Builder) -> "MlpModule":
         return MlpModule(self, builder)
@@ -37,5 +41,8 @@ class MlpModule:
         self.rounding = self._gate_up.rounding
         self._dtype = builder.execution.dtype
 
-    def forward(self, x: Activations, step: StepState) -> Product:
+    def forward(self, x: Input, step: StepState) -> Product:
+        return self.multiply(x.rounded(self.rounding))
+
+    def multiply(self, x: Activations) -> Product:
         return self._down.multiply(swiglu(self._gate_up.multiply(x), self._dtype, self._down.rounding))

@@ -12,9 +12,11 @@ class RmsNorm:
     """A kind of norm. Its owner gives each use a name."""
 
     eps: float
+    weight_offset: float = 0.0  # It multiplies by this plus the stored weight.
 
     def parameter(self, module: str, size: int) -> Parameter:
         return Parameter(f"{module}.weight", (size,))
 
     def build(self, module: str, builder: Builder) -> Norm:
-        return Norm(builder.tensor(f"{module}.weight"), self.eps)
+        weight = builder.tensor(f"{module}.weight")
+        return Norm(weight.float() + self.weight_offset if self.weight_offset else weight, self.eps)

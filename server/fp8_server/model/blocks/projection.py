@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from fp8 import Fp8Linear, ScaledTensor
+from fp8.matmul.backends.base import NARROW, ProductSpec
 from fp8.matmul.experts import ExpertProduct
 from fp8.matmul.linear import BoundLinear
 from fp8.matmul.routing import Routing
@@ -55,6 +56,22 @@ class Dense:
         if self._exact and x.is_cuda and x.dtype == self._weight.dtype and hardware_of(x.device).capability:
             return Product(torch.mm(x, self._weight.T, out_dtype=torch.float32)[None], bias=self._bias)
         return Product(linear(x.to(self._weight.dtype), self._weight, self._bias)[None])
+
+
+class NarrowDense:
+    """An unquantized weight with few outputs, whose sums stay in float32."""
+
+    rounding: Rounding | None = None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        from fp8.matmul.kernel import Matmul  # A CPU build of torch brings no Triton.
+
+        rows, cols = weight.shape
+        spec = ProductSpec(rows, cols, weight.dtype, "tensor", None, weight.dtype, weight.dtype)
+        self._matmul = Matmul(spec, weight, bias, exact=True)
+
+    def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
+        return self._matmul(x)
 
 
 class Quantized:
@@ -148,7 +165,12 @@ def _member(weights: LinearWeights, execution: Execution, role: Role) -> Project
             return ExpertStack(
                 ExpertProduct.dense(weights.weight, weights.experts, execution.backend), merges=role == Role.OUTPUT
             )
-        return Dense(weights.weight, weights.bias, exact=role in (Role.ROUTER, Role.LOGITS))
+        in_triton = (
+            weights.weight.is_cuda and weights.weight.dtype == execution.dtype and execution.backend != "reference"
+        )
+        if in_triton and role in (Role.ROUTER, Role.GATES) and len(weights.weight) <= NARROW:
+            return NarrowDense(weights.weight, weights.bias)
+        return Dense(weights.weight, weights.bias, exact=role in (Role.ROUTER, Role.GATES, Role.LOGITS))
     activations, input_scale = (None, None) if execution.weight_only else (weights.activations, weights.input_scale)
     layer = Fp8Linear(
         weights.weight,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8.ops.attention.batch import AttentionBatch, Span, attention_tables
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache, page_bytes
+from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache, recurrent_tables
 from fp8_loaders.weights import KvScales
 from fp8_server.model.blocks.weights import Features, Shard
 
@@ -40,10 +41,26 @@ class State(Protocol):
     def allocate(self, units: int, storage: Storage, scales: KvScales | None) -> Any: ...
 
     def tables(self, spans: Sequence[Span], decode_rows: int, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
-        """What this kind's kernels must know of a step. All kinds' `pages` are joined, its own at `pages_from`."""
+        """What this kind's kernels must know of a step. Any `pages` join other kinds', at `pages_from`."""
 
-    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor]) -> Any:
+    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> Any:
         """The same, once `tables` are on the device."""
+
+
+class Zeros:
+    """int32 zeros for a step's kernels to count in. Clearing them for each layer would hold up the next launch."""
+
+    AT_ONCE = 1 << 15
+
+    def __init__(self, device: torch.device) -> None:
+        self._left = torch.empty(0, dtype=torch.int32, device=device)
+
+    def take(self, count: int) -> Tensor:
+        if count > self._left.shape[0]:
+            self._left = self._left.new_zeros(self.AT_ONCE)
+        taken = self._left[:count]
+        self._left = self._left[-(-count // 4) * 4 :]  # Triton compiles another kernel for an unaligned pointer.
+        return taken
 
 
 class StepState(NamedTuple):
@@ -51,6 +68,7 @@ class StepState(NamedTuple):
 
     batches: Mapping[Hashable, Any]  # By kind.
     caches: Mapping[str, Any]  # By module, with its layer's name.
+    zeros: Zeros
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,5 +99,43 @@ class KvState:
     def tables(self, spans: Sequence[Span], decode_rows: int, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
         return attention_tables(spans, decode_rows, len(self.heads.units_of(shard)), self.kind.window, pages_from)
 
-    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor]) -> AttentionBatch:
-        return AttentionBatch(spans, self.kind.window, **tables)
+    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> AttentionBatch:
+        return AttentionBatch(spans, self.kind.window, **tables, pages=pages)
+
+
+@dataclass(frozen=True, slots=True)
+class SlotKind:
+    """State of one size, whatever a sequence's length."""
+
+
+@dataclass(frozen=True, slots=True)
+class RecurrentState:
+    """A matrix for each head, and the last inputs of the convolution before it."""
+
+    module: str
+    heads: Features  # As wide as a value.
+    key_size: int
+    channels: tuple[Features, ...]
+    convolution_width: int
+    dtype: torch.dtype = torch.float32
+    kind: SlotKind = SlotKind()
+
+    def units_for(self, tokens: int) -> int:
+        return 2  # A span names two slots.
+
+    def unit_bytes(self, storage: Storage, has_scales: bool) -> int:
+        return sum(tensor.nbytes for tensor in self.allocate(1, storage._replace(device=torch.device("meta")), None))
+
+    def allocate(self, units: int, storage: Storage, scales: KvScales | None) -> RecurrentCache:
+        heads = len(self.heads.units_of(storage.shard))
+        channels = sum(len(each.features_of(storage.shard)) for each in self.channels)
+        return RecurrentCache(
+            torch.empty((units, heads, self.key_size, self.heads.width), dtype=self.dtype, device=storage.device),
+            torch.empty((units, self.convolution_width, channels), dtype=storage.dtype, device=storage.device),
+        )
+
+    def tables(self, spans: Sequence[Span], decode_rows: int, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
+        return recurrent_tables(spans, decode_rows)
+
+    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> RecurrentBatch:
+        return RecurrentBatch(spans, **tables)

@@ -43,6 +43,7 @@ class Role(Enum):
     INPUT = auto()  # Leads into a block. Each rank computes some of its outputs.
     OUTPUT = auto()  # Leads out of one. Ranks, and a token's experts, each compute a part of every sum.
     ROUTER = auto()  # Keeps its stored precision, and sums in float32.
+    GATES = auto()  # A number or two for each head: too small to be worth quantizing. Sums in float32.
     LOGITS = auto()  # Sums in float32.
 
 
@@ -80,3 +81,4 @@ class Parameter:
 
     name: str
     shape: tuple[int, ...]
+    float32: bool = False  # Otherwise it is held in the model's dtype.

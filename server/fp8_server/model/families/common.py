@@ -33,12 +33,12 @@ def read_mlp(config: ModelConfig) -> Mlp:
     return Mlp(config.count("intermediate_size"))
 
 
-def read_attention(config: ModelConfig) -> Attention:
+def read_attention(config: ModelConfig, *, partial_rope: bool = False) -> Attention:
     config.require(config.flag("is_causal", True), "is_causal", "Only causal attention is served.")
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     size = config.count("head_dim", config.count("hidden_size") // heads)
-    rope = read_rope(config, size)
+    rope = read_rope(config, size, partial=partial_rope)
     config.require(heads % kv_heads == 0, "num_key_value_heads", f"It must divide num_attention_heads, {heads}.")
     if size % 2 or size > LARGEST_HEAD_SIZE:
         config.problems.add(

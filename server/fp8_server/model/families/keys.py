@@ -11,6 +11,7 @@ HARMLESS = MappingProxyType(
     {
         "describes the file": r"_.*|.*_version|architectures|auto_map|model_name|(torch_)?dtype|is_llama_config",
         "is read by the loader": r"(quantization|compression)_config|expert_dtype|num_nextn_predict_layers",
+        "describes a drafter": r"mtp_.*",
         "names a token": r".*_token_ids?|tokenizer_class",
         "matters only in training": r".*(dropout|pdrop|aux_loss|jitter).*|initializer_range|pretraining_tp|unsloth_.*",
         "sets up another program": r"use_cache|output_(attentions|hidden_states|router_logits)|return_dict|id2label"
@@ -41,7 +42,7 @@ FEATURES = MappingProxyType(
         "Clipping of queries, keys and values": r"clip_qkv",
         "Dual chunk attention": r"dual_chunk_attention_config",
         "A norm of queries and keys": r"use_qk_norm|qk_layernorm",
-        "A gate on attention": r"attn_output_gate",
+        "A gate on a mixer's output": r"attn_output_gate|output_gate_type",
         "A constant multiplier": r"query_pre_attn_scalar|(attention|embedding|residual)_multiplier|logits_scaling",
         "Embeddings for each layer": r"hidden_size_per_layer_input",
     }

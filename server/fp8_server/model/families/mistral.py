@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fp8.ops.routing import RoutingRule
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.experts import Experts
 from fp8_server.model.families.common import (
@@ -35,7 +36,9 @@ def mixtral(config: ModelConfig) -> Architecture:
     require_silu(config)
     count = config.count("num_experts", config.count("num_local_experts"), most=MOST_EXPERTS)
     choices = config.count("num_experts_per_tok", most=count)
-    experts = Experts(count, choices, config.count("intermediate_size"), True, "block_sparse_moe", ("w1", "w3", "w2"))
+    experts = Experts(
+        RoutingRule(count, choices, True), config.count("intermediate_size"), "block_sparse_moe", ("w1", "w3", "w2")
+    )
     attentions = with_windows(config, read_attention(config), read_window(config))
     return replace(transformer(config, read_norm(config), attentions, experts), renames=_MIXTRAL_NAMES)
 

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from fp8.ops.routing import RoutingRule
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.attention import Attention
 from fp8_server.model.blocks.base import Block
-from fp8_server.model.blocks.experts import Experts
+from fp8_server.model.blocks.experts import Experts, SharedExpert
 from fp8_server.model.families.common import (
     MOST_EXPERTS,
     layer_count,
@@ -38,14 +39,16 @@ def qwen3_moe(config: ModelConfig) -> Architecture:
     return transformer(config, read_norm(config), attentions, mlps)
 
 
-def read_sparse_mlps(config: ModelConfig) -> list[Block]:
+def read_sparse_mlps(config: ModelConfig, shared: SharedExpert | None = None) -> list[Block]:
     """For each layer: experts, or a dense MLP."""
     require_silu(config)
     count = config.count("num_experts", config.count("num_local_experts", least=0), least=0, most=MOST_EXPERTS)
     if not count:
         return [read_mlp(config)] * layer_count(config)
     choices = config.count("num_experts_per_tok", most=count)
-    experts = Experts(count, choices, config.count("moe_intermediate_size"), config.flag("norm_topk_prob"))
+    experts = Experts(
+        RoutingRule(count, choices, config.flag("norm_topk_prob")), config.count("moe_intermediate_size"), shared=shared
+    )
     step = config.count("decoder_sparse_step", 1)
     dense = config.get("mlp_only_layers") or []
     if not isinstance(dense, list):

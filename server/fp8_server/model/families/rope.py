@@ -18,24 +18,35 @@ def rope_section(config: ModelConfig) -> ModelConfig:
     return parameters
 
 
-def read_rope(config: ModelConfig, head_size: int) -> Rope:
+def read_rope(config: ModelConfig, head_size: int, *, partial: bool = False) -> Rope:
+    """`partial` is for families that can leave a part of each head unrotated."""
     stored = rope_section(config)
-    for holder in (config, stored):
-        whole = holder.number("partial_rotary_factor", 1.0) == 1.0
-        holder.require(whole, "partial_rotary_factor", f"This family's RoPE turns whole heads. {OTHER_MODELS}")
+    key = "partial_rotary_factor"
+    share = stored.number(key, config.number(key, 1.0))
+    size = int(head_size * share)
+    holder = stored if stored.has(key) else config
+    if partial:
+        holder.require(share <= 1 and size > 0 and size % 2 == 0, key, "It must leave an even part of a head.")
+    else:
+        holder.require(share == 1, key, f"This family's RoPE turns whole heads. {OTHER_MODELS}")
     theta = stored.number("rope_theta", config.number("rope_theta", 10000.0))
     (stored if stored.has("rope_theta") else config).require(theta > 1, "rope_theta", "It must be above 1.")
     scaling = _scaling(stored)
     if scaling == Scaling.NONE:
-        return Rope(head_size, theta)
+        return Rope(size, theta)
     if scaling == Scaling.LINEAR:
-        return Rope(head_size, theta, scaling, stored.number("factor"))
+        return Rope(size, theta, scaling, stored.number("factor"))
     trained = _trained_length(config)
     if scaling == Scaling.LLAMA3:
         low, high = stored.number("low_freq_factor"), stored.number("high_freq_factor")
         stored.require(high >= low, "high_freq_factor", "It must not be below low_freq_factor.")
-        return Rope(head_size, theta, scaling, stored.number("factor"), trained, (low, high))
-    return _with_yarn_settings(Rope(head_size, theta, scaling, _yarn_factor(config), trained), stored)
+        return Rope(size, theta, scaling, stored.number("factor"), trained, (low, high))
+    return _with_yarn_settings(Rope(size, theta, scaling, _yarn_factor(config), trained), stored)
+
+
+def skip_mrope(config: ModelConfig) -> None:
+    """A text token has the same position on all three axes of M-RoPE, which leaves plain RoPE."""
+    rope_section(config).read.update(("mrope_section", "mrope_interleaved"))
 
 
 def read_context_length(config: ModelConfig) -> int:

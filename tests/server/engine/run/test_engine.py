@@ -7,7 +7,7 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from checkpoints import CHECKPOINTS, EXPERT_NAMES, expected
+from checkpoints import CHECKPOINTS, EXPERT_NAMES, FAMILY_NAMES, expected
 from fp8_server import LLM
 from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.options import EngineOptions
@@ -204,7 +204,7 @@ def test_impossible_limits_are_refused(options, message):
 
 
 @ON_GPU
-@pytest.mark.parametrize("name", ["ct-dynamic-ignore", "ct-static-kv", "ct-block", *EXPERT_NAMES])
+@pytest.mark.parametrize("name", ["ct-dynamic-ignore", "ct-static-kv", "ct-block", *EXPERT_NAMES, *FAMILY_NAMES])
 def test_after_the_start_nothing_compiles_and_no_step_waits_for_the_device(name, monkeypatch):
     import triton
 

@@ -3,25 +3,35 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8.ops.attention.batch import CONTEXT_MULTIPLE
+from fp8.ops.attention.batch import CONTEXT_MULTIPLE, Span
 from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8.ops.recurrent.state import CHUNK, Slots
 from fp8_server.engine.messages import Request
 from fp8_server.engine.schedule.cache import CacheManager
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.page_tables import PageTables
 from fp8_server.engine.schedule.scheduler import Scheduler
 from fp8_server.engine.schedule.sequence import Sequence
-from fp8_server.model.blocks.state import PageKind
+from fp8_server.model.blocks.state import PageKind, SlotKind
 
 LONGEST = 5 * PAGE_SIZE
 
 
 class Simulation:
     def __init__(
-        self, pages, sequences=8, prefill_tokens=1000, prefix_caching=True, context_tokens=10**6, windows=(None,)
+        self,
+        pages,
+        sequences=8,
+        prefill_tokens=1000,
+        prefix_caching=True,
+        context_tokens=10**6,
+        windows=(None,),
+        slots=0,
     ):
         self.limits = StepLimits(sequences, prefill_tokens, context_tokens)
         self.units = {PageKind(window): self.fewest(PageKind(window), pages) for window in windows}
+        self.units |= {SlotKind(): slots} if slots else {}
+        self.states = {}  # slot -> all the tokens that went into it
         self.scheduler = Scheduler(CacheManager(self.units, prefix_caching), self.limits)
         self.slots = {}  # (kind, page, offset) -> all the tokens that went into what was written there
         self.drawing = []
@@ -49,10 +59,14 @@ class Simulation:
         assert sum(chunk.length for chunk in long) <= self.limits.prefill_tokens
         assert sum(chunk.start + chunk.length for chunk in long) <= self.limits.context_tokens
         assert chunks or self.drawing or not self.busy, "work is waiting, but nothing runs"
+        if SlotKind() in self.units:
+            self.run_recurrent(sequences, chunks)
         for writing in (True, False):
             for sequence, (start, length, places, _, scored, *_) in zip(sequences, chunks, strict=True):
-                tokens = (*sequence.tokens, *([self.next_token(sequence)] if sequence.awaited_row is not None else []))
+                tokens = self.all_tokens(sequence)
                 for kind, pages in zip(self.units, places, strict=True):
+                    if kind == SlotKind():
+                        continue
                     oldest = max(start + 1 - kind.window, 0) if kind.window else 0
                     for position in range(start if writing else oldest, start + length):
                         place = kind, pages[position // PAGE_SIZE], position % PAGE_SIZE
@@ -71,10 +85,35 @@ class Simulation:
         self.drawing = [sequence for sequence, chunk in zip(sequences, chunks, strict=True) if chunk.draws]
         for sequence in self.drawing:
             sequence.awaited_row = 0
-        for allocator in self.scheduler.cache.allocators:
+        for allocator in self.scheduler.cache.allocators[: len(self.units) - (SlotKind() in self.units)]:
             tables = [allocator._tables[sequence] for sequence in self.scheduler.running]
             held = {page for table in tables for page in table.pages[table.first_held :]}
             assert len(held) + allocator.pool.available == allocator.pool.count
+
+    def run_recurrent(self, sequences, chunks):
+        """A step's spans run at the same time, so none may write a slot that another reads or writes."""
+        read, written = {}, {}
+        for sequence, chunk in zip(sequences, chunks, strict=True):
+            slots, tokens = Slots.of(Span(chunk.start, chunk.length, chunk.places[-1])), self.all_tokens(sequence)
+            assert chunk.start == 0 or self.states[slots.source] == tokens[: chunk.start]
+            read.setdefault(slots.source, set()).add(sequence)
+            end = chunk.start + chunk.length
+            assert all(chunk.start < position < end and position % CHUNK == 0 for position, _ in slots.snapshots)
+            for position, slot in (*slots.snapshots, (end, slots.target)):
+                assert slot not in written
+                written[slot] = sequence, tokens[:position]
+        for slot, (sequence, tokens) in written.items():
+            assert read.get(slot, set()) <= {sequence}
+            self.states[slot] = tokens
+
+    def all_tokens(self, sequence):
+        return (*sequence.tokens, *([self.next_token(sequence)] if sequence.awaited_row is not None else []))
+
+    def tokens_run_for(self, *prompts, new_tokens=1):
+        before = self.tokens_run
+        sequences = [self.add(prompt, new_tokens, longest=10**6) for prompt in prompts]
+        self.drain()
+        return self.tokens_run - before, list(sequences[-1].tokens)
 
     def next_token(self, sequence):
         return sum(sequence.tokens) % 3
@@ -101,7 +140,7 @@ arrivals = st.tuples(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(
     st.lists(arrivals, max_size=8),
     st.integers(5, 12),
@@ -109,11 +148,12 @@ arrivals = st.tuples(
     st.sampled_from([7, 64, 999]),
     st.booleans(),
     st.sampled_from([(None,), (1,), (40,), (None, 33), (9, None, 64)]),
+    st.sampled_from([0, 0, 1, 2, 3, 9]),
 )
 def test_no_page_leaks_or_is_shared_wrongly_and_every_sequence_ends(
-    arrivals, pages, batch, prefill_tokens, caching, windows
+    arrivals, pages, batch, prefill_tokens, caching, windows, slots
 ):
-    simulation = Simulation(pages, batch, prefill_tokens, caching, LONGEST + 2 * CONTEXT_MULTIPLE, windows)
+    simulation = Simulation(pages, batch, prefill_tokens, caching, LONGEST + 2 * CONTEXT_MULTIPLE, windows, slots)
     sequences, aborted = [], set()
     for kind, length, new_tokens, scores, steps, victim in arrivals:
         sequences.append(simulation.add([kind] * length, new_tokens, scores))
@@ -172,3 +212,34 @@ def test_a_windowed_layers_memory_stops_growing_and_its_prefix_is_still_found():
     assert simulation.tokens_run - before == 3 + 149
     assert whole.held_tokens >= len(prompt) + 149
     assert windowed.held_tokens <= 3 * PAGE_SIZE
+
+
+def test_with_recurrent_state_a_later_turn_runs_little_more_than_its_new_tokens():
+    simulation = Simulation(pages=500, prefill_tokens=700, slots=20)
+    first = list(range(1000))
+    _, with_reply = simulation.tokens_run_for(first, new_tokens=200)
+
+    keeping_the_reply, _ = simulation.tokens_run_for(with_reply + [7] * 50)
+    dropping_the_reply, _ = simulation.tokens_run_for(first[:-5] + [8] * 50)
+
+    assert keeping_the_reply <= 50 + CHUNK
+    assert dropping_the_reply <= 50 + CHUNK + 16
+
+
+def test_with_recurrent_state_requests_that_arrive_together_run_their_preamble_at_most_twice():
+    simulation = Simulation(pages=2000, prefill_tokens=1500, slots=40)
+    preamble = list(range(1000))
+
+    together, _ = simulation.tokens_run_for(*(preamble + [n] * 200 for n in range(8)))
+    later, _ = simulation.tokens_run_for(preamble + [9] * 200)
+
+    assert together <= 2 * 1000 + 8 * (200 + CHUNK)
+    assert later <= 200 + CHUNK
+
+
+def test_prefixes_are_shared_only_under_the_same_salt():
+    def digests(salt):
+        return Sequence(Request(0, [1] * 70, 1, cache_salt=salt), LONGEST).digests(2)
+
+    assert digests("a") == digests("a")
+    assert len({digest for salt in (None, "None", "", "a") for digest in digests(salt)}) == 8

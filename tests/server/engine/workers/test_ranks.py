@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from checkpoints import CHECKPOINTS, EXPERT_NAMES, FULL_LIMIT, WEIGHT_ONLY_LIMIT, expected, relative_error
-from exports import ROW, Draft, draft_of, random_model
+from exports import HYBRID, ROW, SPARSE, Draft, draft_of, random_model
 from fp8_server import LLM
 from numerics import ON_GPU
 
@@ -55,7 +55,7 @@ def assert_ranks_match_one(folder, size, cases, device, dtype):
         tokens, logprobs = zip(*decoded, strict=True)
         with LLM(case.pop("model_id"), **case, max_batch_size=2, max_batch_total_tokens=512) as alone:
             wanted, continued = alone.logits(IDS), alone.logits([*IDS[:40], *tokens])[39:-1].log_softmax(1)
-        exact = name in ("weight-only", "phi3", "biases")
+        exact = name in ("weight-only", "phi3", "biases", "next")
         assert relative_error(logits, wanted) < (WEIGHT_ONLY_LIMIT if exact else FULL_LIMIT)[dtype], name
         # A decode step that read a wrong page or head would be off by several units.
         assert logprobs == pytest.approx(continued[range(4), tokens].tolist(), abs=0.25), name
@@ -66,6 +66,16 @@ def assert_ranks_match_one(folder, size, cases, device, dtype):
 @pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_ranks_over_gloo_match_one_rank(tmp_path, size):
     assert_ranks_match_one(tmp_path, size, CASES | made_here(tmp_path), "cpu", torch.float32)
+
+
+def test_two_ranks_of_a_model_with_recurrent_layers_match_one(tmp_path):
+    sizes = HYBRID | SPARSE | {"num_key_value_heads": 1, "shared_expert_intermediate_size": 48}
+    draft_of(random_model("qwen3_next", **sizes), tmp_path / "next")
+    cases = {"next": {"model_id": str(tmp_path / "next"), "max_total_tokens": 128}}
+    cases["weight-only"] = {"model_id": str(CHECKPOINTS / "families/qwen3_5_moe"), "weight_only": True}
+    cases["qwen3.5"] = {"model_id": str(CHECKPOINTS / "families/qwen3_5_moe")}
+
+    assert_ranks_match_one(tmp_path, 2, cases, "cpu", torch.float32)
 
 
 @ON_GPU

@@ -1,0 +1,150 @@
+"""The delta rule over prompts, a chunk at a time, on the tensor cores.
+
+In a chunk, with Q, K and V as rows, b the write strengths and G the running sum of the log decays, let
+D[i, j] = exp(G[i] - G[j]) for i >= j, and T the inverse of I + (the part of b * K K' * D below the diagonal).
+From the state S, the tokens write U = T (b * (V - exp(G) * K S)) and read exp(G) * Q S + (Q K' * D) U.
+T and Q K' * D need no state, so all chunks compute them at once, and a scan then does the rest.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8.numbers.hardware import hardware_of
+from fp8.numbers.kernels.launch import await_inputs, launch_options
+from fp8.numbers.kernels.operands import Source
+from fp8.ops.recurrent.convolution_kernel import convolve, locate_chunk
+from fp8.ops.recurrent.operands import Net, load_steps, state_of
+from fp8.ops.recurrent.state import CHUNK, SPAN_FIELDS, RecurrentBatch
+
+SOLVE_WARPS = 4
+SCAN_WARPS = 4
+_CHUNK = tl.constexpr(CHUNK)
+_FIELDS = tl.constexpr(SPAN_FIELDS)
+
+
+def scan_tiling(net: Net, device: torch.device) -> tuple[int, int]:
+    """Values for each program, so that one prompt fills the GPU once, and the pipeline's stages."""
+    hardware = hardware_of(device)
+    block = 32 if net.HEADS.value * net.VALUE_BLOCK.value <= 32 * hardware.processors else 64
+    stage_bytes = 2 * CHUNK * (2 * net.KEY_BLOCK.value + 2 * CHUNK + block)
+    return min(block, net.VALUE_BLOCK.value), min(max(hardware.shared_memory // stage_bytes - 1, 1), 3)
+
+
+def advance_chunks(qkvz: Source, steps: Source, net: Net, batch: RecurrentBatch, read: Tensor) -> None:
+    """Fill the rows of `read` that follow the decode rows."""
+    rows, device = read.shape[0], read.device
+    chunks, heads = batch.chunks.shape[0], net.HEADS.value
+    mixed = read.new_empty(rows, net.CHANNELS.value)
+    solved = read.new_empty(chunks, heads, 2, CHUNK, CHUNK)
+    log_decays = torch.empty((chunks, heads, CHUNK), dtype=torch.float32, device=device)
+    options = launch_options(device)
+    convolve(qkvz, net, batch, mixed)
+    _solve_kernel[(heads, chunks)](
+        mixed, steps, net, batch.longer, batch.chunks, solved, log_decays, rows, num_warps=SOLVE_WARPS, **options
+    )
+    block, stages = scan_tiling(net, device)
+    _scan_kernel[(-(-net.VALUE_SIZE.value // block), heads, batch.longer.shape[0])](
+        mixed, solved, log_decays, net, batch.longer, read, block, num_warps=SCAN_WARPS, num_stages=stages, **options
+    )
+
+
+@triton.jit
+def _load_queries_and_keys(
+    net: Net, mixed: tl.tensor, rows: tl.tensor, real: tl.tensor, head: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    dims = tl.arange(0, net.KEY_BLOCK)[None, :]
+    places = mixed + rows.to(tl.int64)[:, None] * net.CHANNELS + head // net.GROUP * net.KEY_SIZE + dims
+    mask = real[:, None] & (dims < net.KEY_SIZE)
+    return tl.load(places, mask, 0.0), tl.load(places + net.KEY_HEADS * net.KEY_SIZE, mask, 0.0)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _solve_kernel(
+    mixed: tl.tensor,
+    steps: Source,
+    net: Net,
+    longer: tl.tensor,
+    chunks: tl.tensor,
+    solved: tl.tensor,
+    log_decays: tl.tensor,
+    row_count: tl.tensor,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    head, chunk = tl.program_id(0), tl.program_id(1)
+    index = tl.load(chunks + chunk)
+    if index < 0:
+        return
+    first_row, start, end, _, first = locate_chunk(longer, index, chunk)
+    tokens = tl.arange(0, _CHUNK)
+    real = (first + tokens >= start) & (first + tokens < end)
+    rows = tl.where(real, first_row + first + tokens - start, 0)
+    queries, keys = _load_queries_and_keys(net, mixed, rows, real, head)
+    strengths, log_decay = load_steps(net, steps, rows, head, real, row_count)
+    running = tl.cumsum(log_decay)
+    at = (chunk * net.HEADS + head).to(tl.int64) * _CHUNK
+    tl.store(log_decays + at + tokens, running)
+
+    later, earlier = tokens[:, None], tokens[None, :]
+    decays = tl.exp(tl.where(later >= earlier, running[:, None] - running[None, :], float("-inf")))
+    places = solved + (2 * at + later) * _CHUNK + earlier
+    tl.store(places + _CHUNK * _CHUNK, (tl.dot(queries, keys.T) * decays).to(solved.dtype.element_ty))
+    overlaps = tl.where(later > earlier, tl.dot(keys, keys.T) * decays * strengths[:, None], 0.0).to(tl.float16)
+    # Inverses of blocks on the diagonal are joined in pairs. Unlike a power series, every entry stays about 1 or less.
+    apart = later ^ earlier
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -overlaps.to(tl.float32), 0.0))
+    for level in tl.static_range(1, 6):
+        between = tl.where(apart >> level == 1, -overlaps, 0.0).to(tl.float16)
+        blocks = inverse.to(tl.float16)
+        inverse = tl.dot(tl.dot(blocks, between).to(tl.float16), blocks, inverse)
+    tl.store(places, (inverse * strengths[None, :]).to(solved.dtype.element_ty))
+
+
+@triton.jit
+def _scan_kernel(
+    mixed: tl.tensor,
+    solved: tl.tensor,
+    log_decays: tl.tensor,
+    net: Net,
+    longer: tl.tensor,
+    read: tl.tensor,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """The state's columns are independent, so a program follows some of them through a whole span."""
+    await_inputs(EARLY)
+    AS: tl.constexpr = mixed.dtype.element_ty
+    head, span = tl.program_id(1), longer + tl.program_id(2) * _FIELDS
+    first_row, start, saves = tl.load(span), tl.load(span + 1), tl.load(span + 4)
+    chunk_offset = tl.load(span + 3) - start // _CHUNK
+    tokens, dims = tl.arange(0, _CHUNK), tl.arange(0, net.KEY_BLOCK)[:, None]
+    values = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    is_value = values < net.VALUE_SIZE
+    places, inside = dims * net.VALUE_SIZE + values, (dims < net.KEY_SIZE) & is_value
+    state = tl.load(state_of(net, tl.load(span + 2), head) + places, inside & (start > 0), 0.0).to(tl.float32)
+    columns = head * net.VALUE_SIZE + values
+    done = start
+    for save in range(saves):
+        end = tl.load(span + 5 + 2 * save)
+        for chunk in range(done // _CHUNK, tl.cdiv(end, _CHUNK)):
+            positions = chunk * _CHUNK + tokens
+            real = (positions >= start) & (positions < end)
+            rows, mask = first_row + positions - start, real[:, None] & is_value
+            queries, keys = _load_queries_and_keys(net, mixed, rows, real, head)
+            wide_rows = rows.to(tl.int64)[:, None]
+            given = tl.load(mixed + wide_rows * net.CHANNELS + 2 * net.KEY_HEADS * net.KEY_SIZE + columns, mask, 0.0)
+            at = ((chunk_offset + chunk) * net.HEADS + head).to(tl.int64) * _CHUNK
+            square = solved + (2 * at + tokens[:, None]) * _CHUNK + tokens[None, :]
+            inverse, scores = tl.load(square), tl.load(square + _CHUNK * _CHUNK)
+            running, whole = tl.load(log_decays + at + tokens)[:, None], tl.load(log_decays + at + _CHUNK - 1)
+
+            before, decay = state.to(AS), tl.exp(running)
+            written = tl.dot(inverse, (given - decay * tl.dot(keys, before)).to(AS))
+            state = tl.dot(keys.T, (written * tl.exp(whole - running)).to(AS), state * tl.exp(whole))
+            out = tl.dot(scores, written.to(AS), decay * tl.dot(queries, before)) * net.KEY_SIZE**-0.5
+            tl.store(read + wide_rows * (net.HEADS * net.VALUE_SIZE) + columns, out.to(AS), mask)
+        target = state_of(net, tl.load(span + 6 + 2 * save), head)
+        tl.store(target + places, state.to(net.states.dtype.element_ty), inside)
+        done = end

@@ -1,0 +1,95 @@
+"""The delta net's kernels against its twin, which runs the recurrence a token at a time in float32."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from checkpoints import relative_error
+from fp8.numbers.product import Product
+from fp8.numbers.rounding import Rounding, real_values
+from fp8.ops.recurrent import kernel, twin
+from fp8.ops.recurrent.state import Slots
+from numerics import E4M3, KERNEL_DTYPE, ON_GPU
+from recurrent import Net
+
+# About eight roundings to bfloat16 lie between the inputs and the result, at 0.0017 each.
+LIMIT = 0.008
+IN_PLACE = Slots(0, 0)
+
+
+def assert_same_steps(net, steps, rounding=None, padding=0):
+    """Each step is a list of (sequence, start, length, slots). Sequences are read at their positions."""
+    ours, theirs = net.poisoned_cache(KERNEL_DTYPE), net.poisoned_cache(torch.float32)
+    for step in steps:
+        batch, real = net.batch(step, padding)
+        actual = kernel.delta_net(*net.inputs(step, padding), net.weights, net.norm, ours, batch, rounding)
+        wanted = twin.delta_net(*net.inputs(step, padding), net.weights, net.norm, theirs, batch, None)
+        lengths = [length for _, _, length, _ in step]
+        for got, exact in zip(real_values(actual)[real].split(lengths), wanted[real].split(lengths), strict=True):
+            assert relative_error(got[-512:], exact[-512:]) < (0.035 if rounding else LIMIT)  # e4m3's noise is 0.026.
+        assert torch.equal(ours.states.isnan(), theirs.states.isnan())
+        assert relative_error(ours.states.nan_to_num(), theirs.states.nan_to_num()) < LIMIT
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"key_heads": 1, "heads": 2, "key_size": 128, "value_size": 128},
+        pytest.param(
+            {"key_heads": 2, "heads": 6, "key_size": 24, "value_size": 40, "by_key_head": True, "width": 3},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_ragged_chunks_and_single_tokens_match_the_recurrence(shape, device):
+    first = [(0, 0, 1, IN_PLACE), (1, 0, 63, Slots(1, 1)), (2, 0, 65, Slots(2, 2))]
+    second = [(2, 65, 1, Slots(2, 2)), (0, 1, 2, IN_PLACE), (1, 63, 67, Slots(1, 1))]
+    third = [(0, 3, 1, IN_PLACE), (1, 130, 1, Slots(1, 1))]
+
+    assert_same_steps(Net(device, **shape), [first, second, third], padding=2)
+
+
+@pytest.mark.parametrize("granularity", ["row", (1, 128)])
+def test_the_result_is_rounded_for_the_next_product(granularity, device):
+    steps = [[(0, 0, 5, IN_PLACE)], [(0, 5, 1, IN_PLACE)]]
+
+    assert_same_steps(Net(device, 1, 3, 16, 64), steps, Rounding(granularity, E4M3, 448.0))
+
+
+def test_a_snapshot_goes_on_as_its_sequence_did(device):
+    net = Net(device, 1, 1, 32, 32)
+    steps = [
+        [(0, 0, 63, IN_PLACE)],
+        [(0, 63, 70, Slots(0, 0, ((64, 1), (128, 2))))],
+        [(0, 64, 1, Slots(1, 3)), (0, 128, 2, Slots(2, 4))],
+        [(0, 65, 1, Slots(3, 3)), (0, 130, 1, Slots(4, 4))],
+    ]
+    assert_same_steps(net, steps)
+
+    def run(cache, step):
+        return twin.delta_net(*net.inputs(step), net.weights, net.norm, cache, net.batch(step)[0], None)
+
+    cache = net.poisoned_cache(torch.float32)
+    last = [run(cache, step) for step in steps][-1]
+    unbroken = run(net.poisoned_cache(torch.float32), [(0, 0, 131, IN_PLACE)])
+    assert relative_error(last, unbroken[[65, 130]]) < 1e-5
+
+
+def test_equal_keys_written_at_full_strength_stay_accurate(device):
+    net = Net(device, 1, 1, 32, 32)
+    qkvz, steps = net.inputs([(0, 0, 64, IN_PLACE)])
+    qkvz.parts[:, :, :64] = qkvz.parts[:, :1, :64]
+    repeating = (qkvz, Product(torch.tensor([9.0, -9.0], device=device).repeat(1, 64, 1).to(steps.parts)))
+    net.inputs = lambda *_: repeating
+
+    assert_same_steps(net, [[(0, 0, 64, IN_PLACE)]])
+
+
+@ON_GPU
+@pytest.mark.parametrize("heads", [32, 48])
+def test_the_state_does_not_drift_over_8192_tokens_at_real_sizes(heads, device):
+    edges = [0, 8000, *range(8192, 8200)]
+    steps = [[(0, start, end - start, IN_PLACE)] for start, end in pairwise(edges)]
+
+    assert_same_steps(Net(device, 16, heads, 128, 128, longest=8200), steps)
