@@ -93,6 +93,8 @@ def experts():
     routing = routing_kernel.route(
         Product(randn(1, 200, 4)), RoutingRule(3, 2, True, Shared.GATED), torch.zeros(4).int()
     )
+    grouped = RoutingRule(256, 8, True, Shared.WHOLE, True, 8, 4, 2.5)
+    routing_kernel.route(Product(randn(2, 1, 256)), grouped, torch.zeros(257).int(), randn(256))
     for rows in (1, 64, 200):
         NarrowDense(randn(257, 2048).to(BF16), None).multiply(randn(rows, 2048).to(BF16))
     for product in (ExpertProduct.fp8(layer, 4, None, BF16), ExpertProduct.dense(stack.to(BF16), 4, "triton")):

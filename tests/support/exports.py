@@ -22,6 +22,8 @@ HYBRID |= {
     "linear_value_head_dim": 16,
 }
 SPARSE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GROUPED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+GROUPED |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
 Q, K, V, OUT = (f"{ATTENTION}.{letter}_proj" for letter in "qkvo")
 
 
@@ -127,6 +129,9 @@ def random_model(model_type, **settings):
         noise = torch.randn(parameter.shape, generator=generator)
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.copy_((1 + noise / 4 if is_gain else noise / 8).bfloat16())
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.copy_(torch.randn(buffer.shape, generator=generator) / 8)
     return model
 
 

@@ -26,9 +26,9 @@ SCHEMES = {
 }
 
 
-def route(logits, rule):
+def route(logits, rule, correction=None):
     zeros = torch.zeros(rule.stacked_experts, dtype=torch.int32, device=logits.parts.device)
-    return routing_kernel.route(logits, rule, zeros)
+    return routing_kernel.route(logits, rule, zeros, correction)
 
 
 def routed(tokens, experts, choices, device):
@@ -60,6 +60,33 @@ def test_routing_matches_the_reference_and_lists_every_pair_once(experts, choice
     torch.testing.assert_close(routing.weights, wanted.weights)
     for expert, (count, members) in enumerate(zip(routing.counts, routing.members, strict=True)):
         assert sorted(members[:count].tolist()) == (wanted.experts.flatten() == expert).nonzero()[:, 0].tolist()
+
+
+@pytest.mark.parametrize("sigmoid", [True, False])
+@pytest.mark.parametrize(
+    ("experts", "choices", "groups", "kept"), [(15, 4, 3, 2), (12, 6, 6, 3), (256, 8, 8, 4), (160, 22, 1, 1)]
+)
+def test_corrected_choices_within_groups_match_the_reference(experts, choices, groups, kept, sigmoid, device):
+    logits, correction = Product(randn(2, 5, experts).to(device)), randn(experts, seed=1).to(device) / 4 - 0.8
+    rule = RoutingRule(experts, choices, sigmoid, Shared.WHOLE, sigmoid, groups, kept, scale=2.5)
+
+    routing, wanted = route(logits, rule, correction), route_torch(logits, rule, correction)
+
+    assert torch.equal(routing.experts, wanted.experts)
+    torch.testing.assert_close(routing.weights, wanted.weights)
+    assert not torch.equal(wanted.experts, route_torch(logits, rule).experts)
+    assert all(len((chosen // (experts // groups)).unique()) <= kept for chosen in wanted.experts[:-1].T)
+
+
+def test_sigmoids_that_are_all_zero_or_nan_still_give_distinct_experts(device):
+    logits = torch.full((1, 2, 9), -200.0, device=device)
+    logits[0, 1, 7] = torch.nan
+
+    routing = route(Product(logits), RoutingRule(9, 6, True, sigmoid=True, groups=3, kept_groups=2))
+
+    assert [sorted(chosen) for chosen in routing.experts.T.tolist()] == [[0, 1, 2, 3, 4, 5], [0, 1, 2, 6, 7, 8]]
+    assert not routing.weights[:, 0].any()
+    assert routing.weights[:, 1].isnan().all()
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

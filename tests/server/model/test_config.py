@@ -104,7 +104,10 @@ def test_a_key_that_nobody_knows_is_a_warning_and_one_that_is_switched_off_is_no
 
 @pytest.mark.parametrize("model_type", [*FAMILIES, *WRAPPERS])
 def test_all_keys_that_transformers_writes_are_accounted_for(model_type):
-    assert read_config(AutoConfig.for_model(model_type).to_dict()).warnings == ()
+    # Some defaults cannot run: GLM's would rotate 21 features of each head.
+    settings = {"glm4_moe": {"head_dim": 128}}.get(model_type, {})
+
+    assert read_config(AutoConfig.for_model(model_type, **settings).to_dict()).warnings == ()
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache
 
 from checkpoints import relative_error
-from exports import HYBRID, ROW, SPARSE, draft_of, fp8_arguments, random_model, static
+from exports import GROUPED, HYBRID, ROW, SPARSE, draft_of, fp8_arguments, random_model, static
 from fp8_server import LLM
 
 IDS = torch.randint(0, 256, (48,), generator=torch.Generator().manual_seed(0))
@@ -17,6 +17,8 @@ MINISTRAL_ROPE = {
     "llama_4_scaling_beta": 0.3,
 }
 FAMILIES = {
+    "glm4-moe": ("glm4_moe", GROUPED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
+    "glm4-moe-wide-shared": ("glm4_moe", GROUPED | {"n_shared_experts": 2, "norm_topk_prob": False}),
     "llama-tied": ("llama", {"tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4, "head_dim": 32}),
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),

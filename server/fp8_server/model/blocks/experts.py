@@ -14,7 +14,7 @@ from fp8.ops.routing import RoutingRule, Shared, route
 from fp8_server.model.blocks.base import Block, Builder, Input
 from fp8_server.model.blocks.mlp import Mlp
 from fp8_server.model.blocks.state import StepState
-from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Role
+from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Parameter, Role
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,7 @@ class Experts(Block):
     module: str = "mlp"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     shared: SharedExpert | None = None
+    correction: str | None = None  # The tensor that is added to the experts' shares for the choice alone.
 
     def linears(self, hidden_size: int) -> tuple[LinearGroup, ...]:
         hidden = Features(hidden_size)
@@ -46,6 +47,9 @@ class Experts(Block):
             LinearGroup("down", Role.OUTPUT, self._stack(self.projections[2:], hidden, inner), rows),
             *(self.shared.mlp.linears(hidden_size) if self.shared and not self.rule.shared else ()),
         )
+
+    def parameters(self) -> tuple[Parameter, ...]:
+        return (Parameter(self.correction, (self.rule.experts,), float32=True),) if self.correction else ()
 
     def optimized_for(self, prefix: str, dtypes: Mapping[str, str]) -> Self:
         """A shared expert in the others' shape and format joins their stack, which saves its launches."""
@@ -74,6 +78,7 @@ class Experts(Block):
 class ExpertsModule:
     def __init__(self, block: Experts, builder: Builder) -> None:
         self._rule = block.rule
+        self._correction = builder.tensor(block.correction) if block.correction else None
         self._dtype = builder.execution.dtype
         self._router, self._gate_up, self._down = map(builder.projection, block.linears(builder.hidden_size)[:3])
         self._apart = block.shared.mlp.build(builder) if block.shared and not block.rule.shared else None
@@ -85,7 +90,7 @@ class ExpertsModule:
             plain = real_values(x.rounded(None))
             for_router, for_experts = quantize(plain, self._router.rounding), quantize(plain, self._gate_up.rounding)
         logits = self._router.multiply(for_router)
-        routing = route(logits, self._rule, step.zeros.take(self._rule.stacked_experts))
+        routing = route(logits, self._rule, step.zeros.take(self._rule.stacked_experts), self._correction)
         gate_up = self._gate_up.multiply(for_experts, routing)
         routed = self._down.multiply(swiglu(gate_up, self._dtype, self._down.rounding), routing)
         if self._apart is None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from fp8_loaders.errors import CheckpointError, Problems
 from fp8_server.model.architecture import Architecture
-from fp8_server.model.families import llama, ministral3, mistral, phi3, qwen, qwen3_5
+from fp8_server.model.families import glm4_moe, llama, ministral3, mistral, phi3, qwen, qwen3_5
 from fp8_server.model.families.config import Family, ModelConfig, Wrapper
 from fp8_server.model.families.keys import account_for_keys
 
-_MODULES = (llama, ministral3, mistral, phi3, qwen, qwen3_5)
+_MODULES = (glm4_moe, llama, ministral3, mistral, phi3, qwen, qwen3_5)
 FAMILIES: Mapping[str, Family] = MappingProxyType(
     {name: each for module in _MODULES for name, each in module.MODEL_TYPES.items() if isinstance(each, Family)}
 )

@@ -28,7 +28,8 @@ FEATURES = MappingProxyType(
     {
         "A mixture of experts": r"num_(local_)?experts|n_routed_experts|enable_moe_block",
         "A shared expert": r"(moe_)?shared_expert_intermediate_size|n_shared_experts",
-        "That kind of routing": r"n_group|topk_(group|method)|routed_scaling_factor|scoring_func|first_k_dense_replace",
+        "That kind of routing": r"n_group|topk_(group|method)|routed_scaling_factor|scoring_func|use_routing_bias",
+        "Dense layers among those with experts": r"first_k_dense_replace|moe_layer_freq|mlp_layer_types",
         "Latent attention": r"(q|kv)_lora_rank|qk_(nope|rope)_head_dim|v_head_dim",
         "Sparse attention": r"index_(topk|n_heads|head_dim)|indexer_types",
         "A recurrent layer": r"linear_(conv|key|value|num)_.*|full_attention_interval|hybrid_override_pattern|mamba_.*",
