@@ -112,7 +112,8 @@ class Exchange(Response):
                 try:
                     service.dispatcher.start(generation, await translation.jobs(generation))
                     respond = self._stream if translation.stream else self._answer
-                    await respond(translation, generation, send)
+                    # In a task of its own, or each token would wake it through every layer of middleware.
+                    await asyncio.create_task(respond(translation, generation, send))
                 finally:
                     watcher.cancel()
         except asyncio.CancelledError:  # How Ray Serve says that the client left.

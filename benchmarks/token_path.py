@@ -1,0 +1,95 @@
+"""The HTTP process's CPU time for each streamed token, behind an engine that only keeps a GPU's pace.
+
+    python benchmarks/token_path.py tests/checkpoints/base-bf16
+
+256 clients each stream 256 tokens, twice over, at up to 20,000 tokens a second. Flags after the folder go to `serve`.
+"""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+import aiohttp
+import psutil
+
+from fp8_server.engine.messages import FinishReason, Request, StepMethod, StepReport, Token
+from fp8_server.engine.options import EngineInfo, EngineOptions
+
+CLIENTS = 256
+NEW_TOKENS = 256
+STEP_SECONDS = CLIENTS / 20_000
+BODIES = {
+    "/v1/completions": {"prompt": list(range(256)) * 4},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+}
+
+
+class PacedEngine:
+    def __init__(self, options: EngineOptions) -> None:
+        self.info = EngineInfo(options.model_id, None, None, "paced", 260, (258,), 4096, 1 << 20, {})
+        self._left: dict[int, int] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._left)
+
+    def add(self, request: Request) -> None:
+        self._left[request.id] = NEW_TOKENS
+
+    def step(self) -> StepReport:
+        time.sleep(STEP_SECONDS)
+        started = [each for each, left in self._left.items() if left == NEW_TOKENS]
+        tokens = [Token(each, 70, FinishReason.LENGTH if left == 1 else None) for each, left in self._left.items()]
+        self._left = {each: left - 1 for each, left in self._left.items() if left > 1}
+        return StepReport(tokens, [], started, StepMethod.DECODE, STEP_SECONDS, len(self._left), 0, 0)
+
+    def close(self) -> None:
+        pass
+
+
+async def stream_twice(http: aiohttp.ClientSession, path: str, body: dict[str, Any]) -> None:
+    for _ in range(2):
+        async with http.post(path, json=body | {"stream": True, "max_tokens": NEW_TOKENS}) as reply:
+            assert (await reply.read()).count(b"data: {") >= NEW_TOKENS
+
+
+async def measure(server: psutil.Process, port: int) -> None:
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)) as http:
+        while not any(each.status == psutil.CONN_LISTEN for each in server.net_connections()):
+            await asyncio.sleep(0.1)
+        for path, body in BODIES.items():
+            before = server.cpu_times()
+            await asyncio.gather(*(stream_twice(http, path, body) for _ in range(CLIENTS)))
+            after = server.cpu_times()
+            scale = 1e6 / (2 * CLIENTS * NEW_TOKENS)
+            user = (after.user - before.user) * scale
+            system = (after.system - before.system) * scale
+            print(f"{path}: {user + system:.1f} microseconds a token, {system:.1f} of them in the kernel")
+
+
+def serve() -> None:
+    import token_path  # Under its own name, which the engine's process can import.
+
+    from fp8_server.cli.main import main
+    from fp8_server.engine.workers import process
+
+    process.load_engine = token_path.PacedEngine
+    main()
+
+
+def main() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        port = finder.getsockname()[1]
+    flags = ["--model-id", *sys.argv[1:], f"--port={port}", f"--max-concurrent-requests={2 * CLIENTS}"]
+    with subprocess.Popen([sys.executable, __file__, "serve", *flags], stderr=subprocess.DEVNULL) as server:
+        try:
+            asyncio.run(measure(psutil.Process(server.pid), port))
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    serve() if sys.argv[1] == "serve" else main()
