@@ -99,7 +99,7 @@ class Exchange(Response):
         service = self._service
         request = Request(scope, receive)
         service.authorize(request)
-        service.metrics.requests.inc()
+        service.metrics.tgi.requests.inc()
         try:
             service.dispatcher.check_room(1)  # Before the body is read: refusing must be cheaper than serving.
             body = await service.read_body(request, self._route.body)
@@ -198,7 +198,7 @@ class Exchange(Response):
         return timings
 
     def _record_failure(self, error: ApiError) -> None:
-        self._service.metrics.count_failure(error.kind)
+        self._service.metrics.tgi.count_failure(error.kind)
         self._record.error = error
 
 

@@ -1,12 +1,11 @@
 """Prometheus metrics under vLLM's names, which routers and its dashboards read."""
 
-import bisect
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from fp8_server.api.http.metrics.exposition import Histogram, render, render_histograms
 from fp8_server.engine.messages import StepReport
 from fp8_server.engine.options import EngineInfo
 from fp8_server.text.events import FinishReason
@@ -16,38 +15,23 @@ _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (
 _TOKENS = [step * 10.0**power for power in range(7) for step in (1, 2, 5)]
 
 
-class Histogram:
-    """prometheus_client's takes one observation at a time, which is too slow to do for each token."""
-
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self._sum = 0.0
-
-    def observe(self, value: float, times: int = 1) -> None:
-        self._counts[bisect.bisect_left(self._bounds, value)] += times
-        self._sum += value * times
-
-    def family(self, name: str, meaning: str) -> Metric:
-        buckets = zip([*map(str, self._bounds), "+Inf"], itertools.accumulate(self._counts), strict=True)
-        return HistogramMetricFamily(name, meaning, list(buckets), self._sum)
-
-
 class VllmMetrics:
-    def __init__(self, info: EngineInfo, model_name: str) -> None:
+    def __init__(self, info: EngineInfo, labels: Mapping[str, str]) -> None:
         self._info = info
-        self._model_name = model_name
+        self._labels = labels
         self._last = StepReport([], [], [], None, 0.0, running=0, waiting=0, held_tokens=0)
         self._prompt_tokens = 0
         self._cached_tokens = 0
         self._generated_tokens = 0
         self._finished = {"stop": 0, "length": 0}
-        self.token_gaps = Histogram(_SECONDS)
-        self._first_token = Histogram(_SECONDS)
-        self._total = Histogram(_SECONDS)
-        self._queue = Histogram(_SECONDS)
-        self._prompt_lengths = Histogram(_TOKENS)
-        self._output_lengths = Histogram(_TOKENS)
+        self._histograms: list[Histogram] = []
+        histogram = self._histogram
+        self.token_gaps = histogram("inter_token_latency_seconds", "Between two tokens of a sequence")
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival to a sequence's first token")
+        self._total = histogram("e2e_request_latency_seconds", "From arrival to a request's last token")
+        self._queue = histogram("request_queue_time_seconds", "Of waiting for the first step")
+        self._prompt_lengths = histogram("request_prompt_tokens", "Prompt tokens of a sequence", _TOKENS)
+        self._output_lengths = histogram("request_generation_tokens", "Tokens that a sequence generated", _TOKENS)
 
     def observe_step(self, report: StepReport) -> None:
         self._last = report
@@ -61,18 +45,19 @@ class VllmMetrics:
     def count_finish(self, reason: FinishReason) -> None:
         self._finished["length" if reason is FinishReason.LENGTH else "stop"] += 1
 
-    def observe_success(self, total_seconds: float, queue_seconds: float, choices: Sequence[Choice]) -> None:
-        self._total.observe(total_seconds)
-        self._queue.observe(queue_seconds)
+    def observe_success(self, timings: dict[str, float], choices: Sequence[Choice]) -> None:
+        self._total.observe(timings["total"])
+        self._queue.observe(timings["queue"])
         for choice in choices:
             self._prompt_lengths.observe(len(choice.job.prompt))
             self._output_lengths.observe(choice.generated)
 
-    def collect(self) -> Iterator[Metric]:
-        labels = {"model_name": self._model_name}
-        for family in (*self._gauges(), *self._counters(), *self._histograms()):
-            family.samples = [each._replace(labels=each.labels | labels) for each in family.samples]
-            yield family
+    def render(self) -> str:
+        return render([*self._gauges(), *self._counters()], self._labels) + render_histograms(self._histograms)
+
+    def _histogram(self, name: str, meaning: str, bounds: Sequence[float] = _SECONDS) -> Histogram:
+        self._histograms.append(Histogram(f"vllm:{name}", meaning, bounds, self._labels))
+        return self._histograms[-1]
 
     def _gauges(self) -> Iterator[Metric]:
         capacity = self._info.max_batch_total_tokens
@@ -95,11 +80,3 @@ class VllmMetrics:
         for reason, count in self._finished.items():
             finished.add_metric([reason], count)
         yield finished
-
-    def _histograms(self) -> Iterator[Metric]:
-        yield self._first_token.family("vllm:time_to_first_token_seconds", "From arrival to a sequence's first token")
-        yield self.token_gaps.family("vllm:inter_token_latency_seconds", "Between two tokens of a sequence")
-        yield self._total.family("vllm:e2e_request_latency_seconds", "From arrival to a request's last token")
-        yield self._queue.family("vllm:request_queue_time_seconds", "Of waiting for the first step")
-        yield self._prompt_lengths.family("vllm:request_prompt_tokens", "Prompt tokens of a sequence")
-        yield self._output_lengths.family("vllm:request_generation_tokens", "Tokens that a sequence generated")

@@ -1,13 +1,11 @@
 """Prometheus metrics under TGI's names, so that its dashboards and autoscalers go on working."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, Gauge, Histogram, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Gauge
 
-from fp8_server.api.http.settings import Settings
-from fp8_server.api.http.vllm_metrics import VllmMetrics
-from fp8_server.engine.messages import StepReport
+from fp8_server.api.http.metrics.exposition import Histogram, render, render_histograms
+from fp8_server.engine.messages import StepMethod, StepReport
 from fp8_server.engine.options import EngineInfo
 from fp8_server.text.jobs import Choice
 
@@ -24,10 +22,10 @@ _FAILURE_LABELS = {
 }
 
 
-class Metrics:
-    def __init__(self, info: EngineInfo, settings: Settings, max_input_tokens: int) -> None:
-        self.vllm = VllmMetrics(info, settings.model_name)
-        self._common_labels = {"replica": settings.replica} if settings.replica else {}
+class TgiMetrics:
+    def __init__(self, info: EngineInfo, max_input_tokens: int, labels: Mapping[str, str]) -> None:
+        self._labels = labels
+        self._histograms: list[Histogram] = []
         self._registry = CollectorRegistry()
         self._counter_names: list[str] = []
         counter = self._counter
@@ -56,20 +54,22 @@ class Metrics:
         self._steps = counter("tgi_batch_inference_count", "Engine steps", "method")
         self._good_steps = counter("tgi_batch_inference_success", "Engine steps in which nothing failed", "method")
         self._bad_steps = counter("tgi_batch_inference_failure", "Engine steps in which a sequence failed", "method")
-        self._step_seconds = [
-            histogram(f"tgi_batch_{name}_duration", "Seconds per engine step", _SECONDS, "method")
-            for name in ("inference", "forward")
-        ]
+        self._step_seconds = {
+            method: [
+                histogram(f"tgi_batch_{name}_duration", "Seconds per engine step", method=method.value)
+                for name in ("inference", "forward")
+            ]
+            for method in StepMethod
+        }
         # A series that is absent until its first event makes rate() miss that event.
         for label in _FAILURE_LABELS.values():
             self._failures.labels(label)
-        for metric in (self._steps, self._good_steps, self._bad_steps, *self._step_seconds):
+        for metric in (self._steps, self._good_steps, self._bad_steps):
             metric.labels("prefill")
             metric.labels("decode")
 
     def observe_success(self, timings: dict[str, float], choices: Sequence[Choice]) -> None:
         self._successes.inc()
-        self.vllm.observe_success(timings["total"], timings["queue"], choices)
         for part, seconds in timings.items():
             self._timings[part].observe(seconds)
         for choice in choices:
@@ -81,7 +81,6 @@ class Metrics:
         self._failures.labels(_FAILURE_LABELS[error_type]).inc()
 
     def observe_step(self, report: StepReport) -> None:
-        self.vllm.observe_step(report)
         self._waiting.set(report.waiting)
         self._running.set(report.running)
         self._held.set(report.held_tokens)
@@ -90,19 +89,14 @@ class Metrics:
         if report.method:
             self._steps.labels(report.method).inc()
             (self._bad_steps if report.failures else self._good_steps).labels(report.method).inc()
-            for histogram in self._step_seconds:
-                histogram.labels(report.method).observe(report.seconds)
-
-    def collect(self) -> Iterator[Metric]:
-        for family in (*self._registry.collect(), *self.vllm.collect()):
-            family.samples = [each._replace(labels=each.labels | self._common_labels) for each in family.samples]
-            yield family
+            for histogram in self._step_seconds[report.method]:
+                histogram.observe(report.seconds)
 
     def render(self) -> str:
-        text = re.sub(r"^(# \w+ )?\w+_created[ {].*\n", "", generate_latest(self).decode(), flags=re.M)
+        text = render(self._registry.collect(), self._labels)
         for name in self._counter_names:
             text = text.replace(f"# TYPE {name} gauge", f"# TYPE {name} counter")
-        return text
+        return text + render_histograms(self._histograms)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Gauge:
         # prometheus_client's own counters insist on a `_total` suffix, which TGI's names lack.
@@ -112,8 +106,9 @@ class Metrics:
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(name, meaning, labels, registry=self._registry)
 
-    def _histogram(self, name: str, meaning: str, bounds: Sequence[float] = _SECONDS, *labels: str) -> Histogram:
-        return Histogram(name, meaning, labels, registry=self._registry, buckets=bounds)
+    def _histogram(self, name: str, meaning: str, bounds: Sequence[float] = _SECONDS, **labels: str) -> Histogram:
+        self._histograms.append(Histogram(name, meaning, bounds, {**labels, **self._labels}))
+        return self._histograms[-1]
 
 
 def _steps(limit: int) -> list[float]:
