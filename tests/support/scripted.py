@@ -5,6 +5,8 @@
     fail(N)      fail after N tokens.          crash(N)   raise out of the step after N tokens.
     queue()      never leave the queue.        prefill()  start, but never get to a token.
     gate(PATH)   after one token, wait until that file exists.
+    spin(PATH)   after one token, stay inside the step and use the CPU until that file exists.
+    cached(N)    say that N tokens of the prompt came from the prefix cache.
 
 Any other prompt gets the alphabet for ever. A token's logprob is -(1 + seed % 7) / 8, and the rest follow at -1 each.
 """
@@ -54,7 +56,8 @@ class ScriptedEngine:
         self._tokenizer = load_tokenizer(options.model_id)
         size, total = self._tokenizer.get_vocab_size(), options.max_total_tokens or 4096
         summary = {"options": dataclasses.asdict(options)}
-        self.info = EngineInfo(options.model_id, None, None, "Scripted Card", size, (EOS,), total, 8 * total, summary)
+        device = "cpu" if options.device == "cpu" else "Scripted Card"
+        self.info = EngineInfo(options.model_id, None, None, device, size, (EOS,), total, 8 * total, summary)
         self._grammars = Grammars(options.model_id, size, [EOS])
         self._sequences = {}
         self._waiting = set()
@@ -104,7 +107,7 @@ class ScriptedEngine:
         yield "started"
         while "prefill()" in prompt:
             yield None
-        orders = dict(re.findall(r"(fail|crash|gate)\((.*?)\)", prompt))
+        orders = dict(re.findall(r"(fail|crash|gate|spin|cached)\((.*?)\)", prompt))
         for count, token_id in enumerate(self._token_ids(request, prompt)):
             if orders.get("crash") == str(count):
                 raise RuntimeError("crashed as scripted")
@@ -112,13 +115,21 @@ class ScriptedEngine:
                 yield Failure(request.id, "failed as scripted")
             while count == 1 and "gate" in orders and not Path(orders["gate"]).exists():
                 yield None
+            while count == 1 and "spin" in orders and not Path(orders["spin"]).exists():
+                pass
+            cached = 0 if count else int(orders.get("cached", 0))
             reason = "eos_token" if token_id == EOS and not request.ignore_eos else None
             scores = None
             if count == 0 and request.prompt_logprobs is not None:
                 scores = [_logprobs(request, each, request.prompt_logprobs) for each in request.prompt[1:]]
             logprobs = None if request.logprobs is None else _logprobs(request, token_id, request.logprobs)
             yield Token(
-                request.id, token_id, "length" if count + 1 == request.max_new_tokens else reason, logprobs, scores
+                request.id,
+                token_id,
+                "length" if count + 1 == request.max_new_tokens else reason,
+                logprobs,
+                scores,
+                cached,
             )
 
     def _token_ids(self, request, prompt):

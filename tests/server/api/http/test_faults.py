@@ -4,9 +4,12 @@ import json
 import os
 import signal
 import socket
+import time
 
+import psutil
 import pytest
 
+from numerics import slow_except
 from servers import Reply, has_ended, wait_until
 
 STREAMS = [("/generate_stream", {}), ("/v1/completions", {"stream": True})]
@@ -134,6 +137,60 @@ def test_when_the_engine_dies_open_requests_get_an_error_and_the_server_exits_1(
     assert_both_were_told(connections, "the engine died")
     assert server.exit_status() == 1
     assert cause in server.log
+
+
+@pytest.mark.parametrize("case", slow_except(["cpu stopped", "cuda stopped", "cuda spinning"], "cpu stopped"))
+def test_a_stuck_engine_is_ended_open_requests_get_an_error_and_the_server_exits_1(launch_scripted, case):
+    device, how = case.split()
+    server = launch_scripted("--engine-timeout", 2, "--device", device).wait_until_ready()
+    engine, connections = server.engine, open_two_requests(server)
+    if how == "stopped":
+        engine.suspend()
+    else:
+        connections.append(server.send("/generate", body_for("spin(/-)")))  # As a process does that waits for a GPU.
+    assert_both_were_told(connections[:2], "the engine is stuck")
+    assert server.exit_status() == 1
+    assert "raise --engine-timeout" in server.log
+    assert has_ended(engine)
+
+
+@pytest.mark.slow
+def test_neither_a_long_step_on_a_cpu_nor_idling_nor_a_pause_of_both_processes_is_a_hang(launch_scripted, tmp_path):
+    server = launch_scripted("--engine-timeout", 2, "--device", "cpu").wait_until_ready()
+    slow = server.send("/generate", body_for(f"say(done) spin({tmp_path}/open)"))
+    time.sleep(4)
+    assert server.request("/health").status == 200
+    (tmp_path / "open").touch()
+    assert finish(slow).json == {"generated_text": "done"}
+    os.killpg(server.process.pid, signal.SIGSTOP)
+    time.sleep(4)
+    os.killpg(server.process.pid, signal.SIGCONT)
+    time.sleep(4)
+    assert server.ok("/generate", body_for("say(x)")) == {"generated_text": "x"}
+
+
+@pytest.mark.slow
+def test_requests_that_give_up_on_a_stopped_engine_leave_nothing_behind(launch_scripted):
+    server = launch_scripted("--max-total-tokens", 200_000, "--engine-timeout", 0).wait_until_ready()
+    body = json.dumps({"prompt": [256] * 100_000, "n": 10, "stream": True}).encode()  # 300 kB for the engine.
+
+    def give_up(times):
+        for _ in range(times):
+            connection = server.send("/v1/completions", body)
+            assert connection.getresponse().status == 200
+            dropped = server.metric("tgi_request_failure", err="dropped")
+            connection.close()
+            server.wait_for_metric("tgi_request_failure", dropped + 1, err="dropped")
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    server.engine.suspend()
+    before = give_up(40)  # The allocator's own reserves fill first.
+    assert give_up(60) - before < 60 * 300_000 / 2
+    patient = server.send("/generate", body_for("say(done)"))
+    server.wait_for_metric("tgi_request_count", 101)
+    server.engine.resume()
+    assert finish(patient).json == {"generated_text": "done"}
+    server.wait_until_idle()
 
 
 def test_sigterm_to_the_whole_group_stops_accepting_drains_and_exits_0(launch_scripted, tmp_path):
