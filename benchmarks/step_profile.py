@@ -22,7 +22,7 @@ CASES = ((1, 640, 8), (32, 1152, 8), (256, 1152, 4), (32, 8320, 4), (1, 8192, 0)
 GROUPS = {
     "FP8 products": ("_matmul_kernel", "e4m3", "nvjet_qq", "nvjet_sm90_qq"),
     "Attention": ("_attend_part", "_merge", "_prefill", "_dequantize"),
-    "Norms, RoPE and SwiGLU": ("_add_norm", "_rope_append", "_swiglu", "_copy_kernel"),
+    "Norms, RoPE and SwiGLU": ("_add_norm", "_rope_append", "_activate", "_copy_kernel"),
     "16-bit products": ("nvjet", "gemm", "gemv"),
     "Sampling, copies and waiting": ("",),
 }

@@ -18,12 +18,14 @@ from fp8.numbers import hardware
 from fp8.numbers.kernels import rows as row_kernel
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Rounding
+from fp8.ops.activations import GEGLU, SQUARED_RELU, SWIGLU, Function, Gates
 from fp8.ops.activations import kernel as activation_kernel
 from fp8.ops.attention import kernel as attention_kernel
-from fp8.ops.norms import Norm
+from fp8.ops.norms import Norm, NormedUpdate
 from fp8.ops.norms import kernel as norm_kernel
 from fp8.ops.recurrent import kernel as recurrent_kernel
 from fp8.ops.recurrent.state import Slots
+from fp8.ops.rope import HeadNorms, Pairing, QkvLayout
 from fp8.ops.rope import kernel as rope_kernel
 from fp8.ops.routing import RoutingRule, Shared
 from fp8.ops.routing import kernel as routing_kernel
@@ -83,7 +85,7 @@ def products_and_rows():
         for rows in row_counts:
             product = layer.multiply(row_kernel.quantize(randn(rows, 1024).to(BF16), layer.rounding))
         if dtype == E4M3:
-            activation_kernel.swiglu(product, BF16, layer.rounding)
+            activation_kernel.activate(product, SWIGLU, BF16, layer.rounding)
             norm_kernel.add_norm(randn(rows, 512).to(BF16), product, Norm(randn(512).to(BF16), 1e-5), layer.rounding)
 
 
@@ -108,7 +110,7 @@ def attention():
             spans, pages = scattered_spans(shapes)
             cache, batch = poisoned_cache(kind, pages, 2, size, BF16, CPU), batch_of(spans, 2, CPU, window=window)
             qkv = Product(randn(1, len(batch.slots), 12 * size).to(BF16))
-            norms = (Norm(randn(size).to(BF16), 1e-6),) * 2 if window else None
+            norms = HeadNorms(*(Norm(randn(size).to(BF16), 1e-6),) * 2) if window else None
             queries = rope_kernel.rope_append(qkv, random_rotary(64, size, CPU, bool(window)), norms, cache, batch)
             attention_kernel.attend(queries, cache, batch, rounding)
 
@@ -117,13 +119,32 @@ def hybrids():
     rounding = Rounding((1, 128), E4M3, 448.0)
     spans, pages = scattered_spans([(5, 1)])
     cache, qkv = poisoned_cache("per-token", pages, 2, 256, BF16, CPU), Product(randn(1, 1, 36 * 256).to(BF16))
-    norms = (Norm(randn(256), 1e-6),) * 2
-    queries = rope_kernel.rope_append(qkv, random_rotary(64, 64, CPU), norms, cache, batch_of(spans, 2, CPU), True)
-    activation_kernel.gate_heads(queries.flatten(1), qkv, 256, rounding)
+    norms, layout = HeadNorms(*(Norm(randn(256), 1e-6),) * 2), QkvLayout(gated_queries=True)
+    queries = rope_kernel.rope_append(qkv, random_rotary(64, 64, CPU), norms, cache, batch_of(spans, 2, CPU), layout)
+    activation_kernel.gate_heads(queries.flatten(1), qkv, Gates(Function.SIGMOID, 256, 256, 512), rounding)
     norm_kernel.add_norm_twice(randn(1, 256).to(BF16), None, norms[0], rounding)
     net, step = Net(CPU, 16, 32, 128, 128, longest=3), [(0, 0, 1, Slots(0, 0)), (1, 0, 3, Slots(1, 1))]
     inputs = [Product(product.parts[:1].to(BF16)) for product in net.inputs(step)]
     recurrent_kernel.delta_net(*inputs, net.weights, net.norm, net.poisoned_cache(BF16), net.batch(step)[0], rounding)
+
+
+def options_of_other_families():
+    product, norm = Product(randn(2, 1, 1024)), Norm(randn(1024), 1e-6)
+    for activation in (GEGLU, SQUARED_RELU):
+        activation_kernel.activate(product, activation, BF16, None)
+    activation_kernel.gate_heads(randn(1, 512).to(BF16), product, Gates(Function.SOFTPLUS, 64, 100, 1, True), None)
+    activation_kernel.soft_cap(product, 1.0, 30.0)
+    norm_kernel.add_norm(randn(1, 1024).to(BF16), NormedUpdate(product, norm, randn(1)), None, None)
+    norm_kernel.sum_of_norms(product, product, (norm, norm))
+    spans, pages = scattered_spans([(5, 1)])
+    cache, batch = poisoned_cache("per-token", pages, 2, 64, BF16, CPU), batch_of(spans, 2, CPU)
+    neighbours = random_rotary(64, 32, CPU)._replace(pairing=Pairing.NEIGHBOURS)
+    for rotary, norms, layout in (
+        (None, HeadNorms(norm, norm, across_heads=True), QkvLayout()),
+        (neighbours, HeadNorms(norm, norm, True, True, randn(1, 2)), QkvLayout(values=False)),
+        (neighbours, HeadNorms(norm, None, values=True), QkvLayout(keys=False, values=False)),
+    ):
+        rope_kernel.rope_append(product, rotary, norms, cache, batch, layout)
 
 
 def sampler():
@@ -141,4 +162,5 @@ if __name__ == "__main__":
     experts()
     attention()
     hybrids()
+    options_of_other_families()
     sampler()

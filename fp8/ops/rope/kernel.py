@@ -1,5 +1,7 @@
 """RoPE, fused with the norms before it and with quantizing keys and values into the cache."""
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -12,34 +14,47 @@ from fp8.numbers.product import Product
 from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import KvCache
 from fp8.ops.attention.page_kernel import Pages, padded_head_size, pages_of
-from fp8.ops.norms import Norm
-from fp8.ops.rope import Rotary
+from fp8.ops.rope import PLAIN_LAYOUT, HeadNorms, QkvLayout, Rotary
+
+
+class _Turns(NamedTuple):
+    table: Any
+    position_gains: Any
+    PAIRS: tl.constexpr
+    PAIRING: tl.constexpr
+
+
+class _Norms(NamedTuple):
+    query_gains: Any
+    key_gains: Any
+    mean_squares: Any
+    EPS: tl.constexpr
+    VALUES: tl.constexpr
+    ACROSS_HEADS: tl.constexpr
 
 
 def rope_append(
     qkv: Product,
-    rotary: Rotary,
-    norms: tuple[Norm, Norm] | None,
+    rotary: Rotary | None,
+    norms: HeadNorms | None,
     cache: KvCache,
     batch: AttentionBatch,
-    gated: bool = False,
+    layout: QkvLayout = PLAIN_LAYOUT,
 ) -> Tensor:
-    rows, cols = qkv.shape
-    heads = (cols // cache.head_size - 2 * cache.kv_heads) // (1 + gated)
+    rows = qkv.shape[0]
+    heads = layout.query_heads(qkv, cache)
     queries = torch.empty((rows, heads, cache.head_size), dtype=cache.dtype, device=qkv.parts.device)
-    query_gains, key_gains, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
     _rope_append_kernel[(rows,)](
         source_of(qkv),
-        *rotary,
-        query_gains,
-        key_gains,
-        eps,
+        _turns_of(rotary),
+        _norms_of(norms),
         batch.positions,
         batch.slots,
         queries,
         pages_of(cache),
-        rotary.table.shape[1] // 2,
-        cache.head_size * (1 + gated),
+        layout.keys,
+        layout.values,
+        cache.head_size * (1 + layout.gated_queries),
         heads,
         power_of_two_above(heads),
         power_of_two_above(cache.kv_heads),
@@ -49,19 +64,31 @@ def rope_append(
     return queries
 
 
+def _turns_of(rotary: Rotary | None) -> _Turns:
+    if rotary is None:
+        return _Turns(None, None, tl.constexpr(0), tl.constexpr(""))
+    pairs = rotary.table.shape[1] // 2
+    return _Turns(rotary.table, rotary.query_gains, tl.constexpr(pairs), tl.constexpr(rotary.pairing.value))
+
+
+def _norms_of(norms: HeadNorms | None) -> _Norms:
+    if norms is None:
+        return _Norms(None, None, None, *map(tl.constexpr, (0.0, False, False)))
+    constants = map(tl.constexpr, (norms.query.eps, norms.values, norms.across_heads))
+    return _Norms(norms.query.weight, norms.key and norms.key.weight, norms.mean_squares, *constants)
+
+
 @triton.jit
 def _rope_append_kernel(
     qkv: Source,
-    rotary: tl.tensor,
-    position_gains: tl.tensor,
-    query_gains: tl.tensor,
-    key_gains: tl.tensor,
-    eps: tl.tensor,
+    turns: _Turns,
+    norms: _Norms,
     positions: tl.tensor,
     slots: tl.tensor,
     queries: tl.tensor,
     pages: Pages,
-    PAIRS: tl.constexpr,
+    HAS_KEYS: tl.constexpr,
+    HAS_VALUES: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HEADS_BLOCK: tl.constexpr,
@@ -69,69 +96,91 @@ def _rope_append_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
+    SIZE: tl.constexpr = pages.SIZE
     HALF: tl.constexpr = pages.SIZE // 2
+    PAIRS: tl.constexpr = turns.PAIRS
+    KV_HEADS: tl.constexpr = pages.HEADS
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
     # A head is handled as two halves, in which RoPE's partners face each other. Features that stay fill them up.
     dims = tl.arange(0, pages.BLOCK // 2)[None, :]
     low, high = dims, dims + HALF
-    if PAIRS < HALF:
+    if turns.PAIRING == "neighbours":
+        low, high = 2 * dims, 2 * dims + 1
+    elif turns.PAIRING == "halves" and PAIRS < HALF:
         low, high = tl.where(dims < PAIRS, dims, dims + PAIRS), tl.where(dims < PAIRS, dims + PAIRS, high)
-    angles = rotary + tl.load(positions + row).to(tl.int64) * (2 * PAIRS) + dims
-    cos, sin = tl.load(angles, dims < PAIRS, 1.0), tl.load(angles + PAIRS, dims < PAIRS, 0.0)
+    if PAIRS > 0:
+        angles = turns.table + tl.load(positions + row).to(tl.int64) * (2 * PAIRS) + dims
+        cos, sin = tl.load(angles, dims < PAIRS, 1.0), tl.load(angles + PAIRS, dims < PAIRS, 0.0)
 
     heads, kv_heads = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, KV_HEADS_BLOCK)[:, None]
-    mask, kv_mask = (heads < HEADS) & (dims < HALF), (kv_heads < pages.HEADS) & (dims < HALF)
-    columns, key_columns = heads * QUERY_STRIDE, kv_heads * pages.SIZE + HEADS * QUERY_STRIDE
-    value_columns = key_columns + pages.HEADS * pages.SIZE + dims
+    mask, kv_mask = (heads < HEADS) & (dims < HALF), (kv_heads < KV_HEADS) & (dims < HALF)
+    columns, key_columns = heads * QUERY_STRIDE, kv_heads * SIZE + HEADS * QUERY_STRIDE
+    value_columns = key_columns + dims + (KV_HEADS * SIZE if HAS_VALUES else 0)
     # All loads come before the first store, so that their latencies overlap.
     query_low, query_high = load_row(qkv, columns + low, mask), load_row(qkv, columns + high, mask)
-    key_low, key_high = load_row(qkv, key_columns + low, kv_mask), load_row(qkv, key_columns + high, kv_mask)
-    value_low, value_high = load_row(qkv, value_columns, kv_mask), load_row(qkv, value_columns + HALF, kv_mask)
+    if HAS_KEYS:
+        key_low, key_high = load_row(qkv, key_columns + low, kv_mask), load_row(qkv, key_columns + high, kv_mask)
+        value_low, value_high = load_row(qkv, value_columns, kv_mask), load_row(qkv, value_columns + HALF, kv_mask)
 
-    if query_gains is not None:
-        query_low, query_high = _normalize(
-            query_low, query_high, query_gains + low, query_gains + high, eps, dims, HALF
-        )
-        key_low, key_high = _normalize(key_low, key_high, key_gains + low, key_gains + high, eps, dims, HALF)
-    query_low, query_high = query_low * cos - query_high * sin, query_high * cos + query_low * sin
-    key_low, key_high = key_low * cos - key_high * sin, key_high * cos + key_low * sin
-    if position_gains is not None:
-        gain = tl.load(position_gains + tl.load(positions + row))
+    if norms.query_gains is not None:
+        inverse = _inverse_rms(query_low, query_high, norms, 0, HEADS, SIZE)
+        query_low *= inverse * _gains(norms, norms.query_gains, heads, low, dims, HEADS, SIZE)
+        query_high *= inverse * _gains(norms, norms.query_gains, heads, high, dims, HEADS, SIZE)
+    if norms.key_gains is not None:
+        key_inverse = _inverse_rms(key_low, key_high, norms, 1, KV_HEADS, SIZE)
+        key_low *= key_inverse * _gains(norms, norms.key_gains, kv_heads, low, dims, KV_HEADS, SIZE)
+        key_high *= key_inverse * _gains(norms, norms.key_gains, kv_heads, high, dims, KV_HEADS, SIZE)
+    if PAIRS > 0:
+        query_low, query_high = query_low * cos - query_high * sin, query_high * cos + query_low * sin
+    if turns.position_gains is not None:
+        gain = tl.load(turns.position_gains + tl.load(positions + row))
         query_low, query_high = query_low * gain, query_high * gain
-    places = queries + (row * HEADS + heads) * pages.SIZE
+    places = queries + (row * HEADS + heads) * SIZE
     tl.store(places + low, query_low.to(queries.dtype.element_ty), mask)
     tl.store(places + high, query_high.to(queries.dtype.element_ty), mask)
-    if slot >= 0:
-        _append(pages, pages.key_store, pages.key_scales, slot, kv_heads, low, high, kv_mask, key_low, key_high)
-        _append(
-            pages,
-            pages.value_store,
-            pages.value_scales,
-            slot,
-            kv_heads,
-            dims,
-            dims + HALF,
-            kv_mask,
-            value_low,
-            value_high,
-        )
+    if HAS_KEYS:
+        if PAIRS > 0:
+            key_low, key_high = key_low * cos - key_high * sin, key_high * cos + key_low * sin
+        if norms.VALUES:
+            squares = tl.sum(value_low * value_low + value_high * value_high, 1, keep_dims=True)
+            value_inverse = tl.rsqrt(squares / SIZE + norms.EPS)
+            value_low, value_high = value_low * value_inverse, value_high * value_inverse
+        if slot >= 0:
+            _append(pages, pages.key_store, pages.key_scales, slot, kv_heads, low, high, kv_mask, key_low, key_high)
+            store, scales = pages.value_store, pages.value_scales
+            _append(pages, store, scales, slot, kv_heads, dims, dims + HALF, kv_mask, value_low, value_high)
 
 
 @triton.jit
-def _normalize(
-    low: tl.tensor,
-    high: tl.tensor,
-    low_gains: tl.tensor,
-    high_gains: tl.tensor,
-    eps: tl.tensor,
+def _inverse_rms(
+    low: tl.tensor, high: tl.tensor, norms: _Norms, WHICH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    """For the queries if `WHICH` is 0, and for the keys if it is 1."""
+    if norms.mean_squares is not None:
+        mean_square = tl.load(norms.mean_squares + 2 * tl.program_id(0) + WHICH)
+    elif norms.ACROSS_HEADS:
+        mean_square = tl.sum(low * low + high * high) / (HEADS * SIZE)
+    else:
+        mean_square = tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE
+    return tl.rsqrt(mean_square + norms.EPS)
+
+
+@triton.jit
+def _gains(
+    norms: _Norms,
+    weight: tl.tensor,
+    heads: tl.tensor,
+    features: tl.tensor,
     dims: tl.tensor,
-    HALF: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    inverse = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
-    low *= inverse * tl.load(low_gains, dims < HALF, 0.0).to(tl.float32)
-    high *= inverse * tl.load(high_gains, dims < HALF, 0.0).to(tl.float32)
-    return low, high
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    if norms.ACROSS_HEADS:
+        gains = tl.load(weight + heads * SIZE + features, (heads < HEADS) & (dims < SIZE // 2), 0.0)
+    else:
+        gains = tl.load(weight + features, dims < SIZE // 2, 0.0)
+    return gains.to(tl.float32)
 
 
 @triton.jit

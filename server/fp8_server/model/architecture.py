@@ -11,16 +11,34 @@ from fp8_server.model.blocks.state import KvState, State
 from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Parameter, Role
 
 # Where multimodal wrappers keep the text model and its output layer. transformers has moved both over time.
-_BODIES = ("model", "model.language_model", "language_model.model")
+_BODIES = ("model", "model.language_model")
 _HEADS = ("lm_head", "language_model.lm_head")
+
+
+class After(NamedTuple):
+    """A second norm, which a block's result goes through before it joins the residual."""
+
+    norm_module: str
+    norm: RmsNorm
+    gain: str | None = None  # A stored number that then multiplies the whole residual.
 
 
 class Branch(NamedTuple):
     """Adds `block(norm(residual))` to the residual."""
 
     norm_module: str
-    norm: RmsNorm
+    norm: RmsNorm | None
     block: Block
+    after: After | None = None
+
+    def parameters(self, hidden_size: int) -> Iterator[Parameter]:
+        if self.norm:
+            yield self.norm.parameter(self.norm_module, hidden_size)
+        yield from self.block.parameters()
+        if self.after:
+            yield self.after.norm.parameter(self.after.norm_module, hidden_size)
+            if self.after.gain:
+                yield Parameter(self.after.gain, (1,), float32=True)
 
 
 Layer = tuple[Branch, ...]
@@ -37,17 +55,19 @@ class Architecture:
     dtype: str | None = None
     body: str = "model"
     head: str = "lm_head"
+    embeddings_name: str = "embed_tokens"  # These two are within the body.
+    final_norm_name: str = "norm"
     renames: Mapping[str, str] = field(default_factory=dict)  # These two as in `ModelLayout`.
     unused: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def embeddings(self) -> str:
-        return f"{self.body}.embed_tokens.weight"
+        return f"{self.body}.{self.embeddings_name}.weight"
 
     @property
     def final_norm_module(self) -> str:
-        return f"{self.body}.norm"
+        return f"{self.body}.{self.final_norm_name}"
 
     @property
     def head_group(self) -> LinearGroup:
@@ -71,8 +91,7 @@ class Architecture:
         yield "", Parameter(self.embeddings, (self.vocab_size, self.hidden_size))
         yield "", self.final_norm.parameter(self.final_norm_module, self.hidden_size)
         for prefix, branch in self.branches():
-            yield prefix, branch.norm.parameter(branch.norm_module, self.hidden_size)
-            yield from ((prefix, parameter) for parameter in branch.block.parameters())
+            yield from ((prefix, parameter) for parameter in branch.parameters(self.hidden_size))
 
     def states(self) -> dict[str, State]:
         """By module."""
@@ -84,7 +103,7 @@ class Architecture:
 
     def stored_as(self, names: Collection[str]) -> Self:
         """With its modules where a checkpoint with these tensors has them."""
-        moved = (replace(self, body=body) for body in (self.body, *_BODIES))
+        moved = (replace(self, body=body) for body in (self.body, f"language_model.{self.body}", *_BODIES))
         found = next((each for each in moved if f"{each.final_norm_module}.weight" in names), self)
         heads = [head for head in (self.head, *_HEADS) if any(name.startswith(f"{head}.") for name in names)]
         tied = not heads if self.tied_embeddings is None else self.tied_embeddings

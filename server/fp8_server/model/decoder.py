@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8.numbers.product import Product
 from fp8.numbers.rounding import real_values
 from fp8.numbers.rows import finish, quantize
-from fp8.ops.norms import Norm, add_norm
+from fp8.ops.norms import Norm, NormedUpdate, Update, add_norm
 from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.architecture import Architecture, Branch
 from fp8_server.model.blocks.base import Builder, Input, Module
@@ -18,16 +17,24 @@ from fp8_server.model.blocks.state import StepState
 
 
 class BranchModule(NamedTuple):
-    norm: Norm
+    norm: Norm | None
     module: Module
+    after: Norm | None = None
+    gain: Tensor | None = None
 
-    def forward(self, residual: Tensor, update: Product | None, step: StepState) -> Product:
+    def forward(self, residual: Tensor, update: Update | None, step: StepState) -> Update:
         """Add the previous branch's `update` to `residual`, and return this one's, which is still to be added."""
-        return self.module.forward(Input(residual, update, self.norm), step)
+        result = self.module.forward(Input(residual, update, self.norm), step)
+        return result if self.after is None else NormedUpdate(result, self.after, self.gain)
 
 
 def build_branch(branch: Branch, builder: Builder) -> BranchModule:
-    return BranchModule(branch.norm.build(branch.norm_module, builder), branch.block.build(builder))
+    norm = branch.norm and branch.norm.build(branch.norm_module, builder)
+    module = branch.block.build(builder)
+    if (after := branch.after) is None:
+        return BranchModule(norm, module)
+    gain = builder.tensor(after.gain) if after.gain else None
+    return BranchModule(norm, module, after.norm.build(after.norm_module, builder), gain)
 
 
 class Decoder:
@@ -42,7 +49,7 @@ class Decoder:
         builder = Builder(weights, execution, architecture.hidden_size, positions)
         branches = list(architecture.branches())
         modules = [build_branch(branch, replace(builder, prefix=prefix)) for prefix, branch in branches]
-        stateful = max(index for index, (_, branch) in enumerate(branches) if branch.block.state()) + 1
+        stateful = max(index for index, (_, branch) in enumerate(branches) if branch.block.mixes_tokens) + 1
         self._for_all_rows = modules[:stateful]
         self._for_wanted_rows = modules[stateful:]  # No later token depends on what these compute.
         self._final_norm = architecture.final_norm.build(architecture.final_norm_module, builder)

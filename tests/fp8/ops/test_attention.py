@@ -10,16 +10,14 @@ from hypothesis import strategies as st
 from checkpoints import relative_error
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Rounding
-from fp8.ops.activations import gate_heads_torch
-from fp8.ops.activations import kernel as activation_kernel
 from fp8.ops.attention import kernel as attention_kernel
 from fp8.ops.attention import twin
 from fp8.ops.attention.batch import Span, attention_tables
 from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8.ops.attention.page_kernel import dequantize_pages
 from fp8.ops.norms import Norm
+from fp8.ops.rope import HeadNorms, rope_append_torch
 from fp8.ops.rope import kernel as rope_kernel
-from fp8.ops.rope import rope_append_torch
 from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, randn, same_bytes, slow_except
 from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
 
@@ -126,22 +124,6 @@ def test_attention_rounds_its_result_for_the_next_product(granularity, heads, si
     assert relative_error(actual.dequantize(), wanted.dequantize()) < 0.02  # Values near a tie take the other code.
 
 
-@pytest.mark.parametrize(("size", "rotated"), [(256, 64), (80, 12)])
-def test_rope_can_turn_a_part_of_each_head_and_pass_over_output_gates(size, rotated, device):
-    spans, pages = scattered_spans([(33, 1), (28, 2)])
-    batch, rotary = batch_of(spans, 2, device), random_rotary(40, rotated, device)
-    qkv = Product(randn(1, 3, (2 * 6 + 2 * 2) * size).to(device))
-    norms = tuple(Norm(randn(size, seed=s).to(device), 0.5) for s in (1, 2))
-    cache, wanted = (poisoned_cache("16-bit", pages, 2, size, KERNEL_DTYPE, device) for _ in range(2))
-
-    queries = rope_kernel.rope_append(qkv, rotary, norms, cache, batch, gated=True)
-    gated = activation_kernel.gate_heads(queries.flatten(1), qkv, size, None)
-
-    assert relative_error(queries, rope_append_torch(qkv, rotary, norms, wanted, batch, gated=True)) < 5e-4
-    assert relative_error(cache.keys.nan_to_num(), wanted.keys.nan_to_num()) < 5e-4
-    assert relative_error(gated, gate_heads_torch(queries.flatten(1), qkv, size, None)) < 5e-4
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size"), [*((6, 3, size) for size in HEAD_SIZES), pytest.param(32, 8, 128, marks=ON_GPU)]
@@ -154,7 +136,8 @@ def test_rope_and_append_write_what_the_reference_writes_and_nothing_else(kind, 
     )
     cols = (heads + 2 * kv_heads) * size
     qkv = Product(randn(2, 8, cols).to(device) * 9, randn(8, 1).to(device), randn(cols, 1).to(device))
-    norms = tuple(Norm(randn(size, seed=s).to(device, KERNEL_DTYPE), 0.5) for s in (1, 2)) if size % 64 == 0 else None
+    query_norm, key_norm = (Norm(randn(size, seed=s).to(device, KERNEL_DTYPE), 0.5) for s in (1, 2))
+    norms = HeadNorms(query_norm, key_norm) if size % 64 == 0 else None
     cache, wanted = (poisoned_cache(kind, pages, kv_heads, size, KERNEL_DTYPE, device) for _ in range(2))
 
     queries = rope_kernel.rope_append(qkv, rotary, norms, cache, batch)

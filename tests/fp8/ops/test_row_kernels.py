@@ -8,9 +8,18 @@ from fp8 import ScaledTensor, fp8_quantize
 from fp8.numbers.kernels import rows as row_kernel
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Rounding
+from fp8.ops.activations import (
+    GEGLU,
+    SQUARED_RELU,
+    SWIGLU,
+    Function,
+    Gates,
+    activate_torch,
+    gate_heads_torch,
+    soft_cap_torch,
+)
 from fp8.ops.activations import kernel as activation_kernel
-from fp8.ops.activations import swiglu_torch
-from fp8.ops.norms import Norm, add_norm_torch
+from fp8.ops.norms import Norm, NormedUpdate, add_norm_torch, sum_of_norms_torch
 from fp8.ops.norms import kernel as norm_kernel
 from numerics import E4M3, E5M2, FNUZ, KERNEL_DTYPE, ON_GPU, finite_values, randn, same_bytes
 
@@ -81,9 +90,43 @@ def test_ties_overflow_and_nan_round_like_fp8_quantize(dtype, device):
 @pytest.mark.parametrize("form", ["split", "unscaled"])
 @pytest.mark.parametrize(("rows", "cols"), [(3, 1100), pytest.param(300, 14336, marks=ON_GPU)])
 def test_swiglu(name, form, rows, cols, device):
-    arguments = (unfinished(form, rows, 2 * cols, device), KERNEL_DTYPE, rounding_called(name, device))
+    arguments = (unfinished(form, rows, 2 * cols, device), SWIGLU, KERNEL_DTYPE, rounding_called(name, device))
 
-    assert_same_but_for_float32_rounding(activation_kernel.swiglu(*arguments), swiglu_torch(*arguments))
+    assert_same_but_for_float32_rounding(activation_kernel.activate(*arguments), activate_torch(*arguments))
+
+
+@pytest.mark.parametrize("name", ["none", "row", "group"])
+@pytest.mark.parametrize("activation", [GEGLU, SQUARED_RELU])
+def test_other_activations(activation, name, device):
+    arguments = (unfinished("unscaled", 3, 2200, device), activation, KERNEL_DTYPE, rounding_called(name, device))
+
+    assert_same_but_for_float32_rounding(activation_kernel.activate(*arguments), activate_torch(*arguments))
+
+
+@pytest.mark.parametrize(
+    "gates",
+    [
+        Gates(Function.SIGMOID, 80, 80, 160),
+        Gates(Function.GELU, 240, 0, 240),
+        Gates(Function.SIGMOID, 80, 360, 80),
+        Gates(Function.SOFTPLUS, 80, 597, 1, one_per_head=True),
+    ],
+)
+def test_heads_are_gated_from_any_place_in_a_product(gates, device):
+    heads = randn(3, 240, seed=6).to(device, KERNEL_DTYPE)
+    arguments = (heads, unfinished("unscaled", 3, 600, device), gates, rounding_called("row", device))
+
+    assert_same_but_for_float32_rounding(activation_kernel.gate_heads(*arguments), gate_heads_torch(*arguments))
+
+
+def test_a_soft_cap_bounds_any_score_and_keeps_nan(device):
+    scores = randn(1, 3, 1100).to(device) * 50
+    scores[0, 0, :4] = torch.tensor([1e30, -1e30, 0, torch.nan])
+
+    capped = activation_kernel.soft_cap(Product(scores), 0.5, 30.0)
+
+    # The kernel takes a difference of numbers near the cap, which float32 holds to about 4e-6.
+    torch.testing.assert_close(capped, soft_cap_torch(Product(scores), 0.5, 30.0), rtol=0, atol=5e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ROUNDINGS[:-1])
@@ -109,3 +152,28 @@ def test_a_norm_can_give_its_result_both_plain_and_rounded(device):
 
     assert_same_but_for_float32_rounding(plain, add_norm_torch(residual, None, norm, None))
     assert_same_but_for_float32_rounding(rounded, add_norm_torch(residual, None, norm, rounding))
+
+
+@pytest.mark.parametrize(("gain", "normalized"), [(None, True), (0.3, True), (0.3, False)])
+def test_an_update_can_have_its_own_norm_and_a_gain_on_the_sum(gain, normalized, device):
+    residual = randn(3, 1100, seed=4).to(device, KERNEL_DTYPE)
+    norm = Norm(randn(1100, seed=5).to(residual), 1e-2) if normalized else None
+    own_norm = Norm(randn(1100, seed=6).to(device), 0.5)
+    update = NormedUpdate(unfinished("unscaled", 3, 1100, device), own_norm, gain and torch.tensor([gain]).to(device))
+    wanted_residual = residual.clone()
+    add_norm_torch(wanted_residual, update, None, None)
+    rounding = rounding_called("row", device)
+
+    actual = norm_kernel.add_norm(residual, update, norm, rounding)
+
+    assert_same_but_for_float32_rounding(residual, wanted_residual)
+    assert_same_but_for_float32_rounding(actual, add_norm_torch(residual, None, norm, rounding))
+
+
+def test_two_results_are_added_after_their_own_norms(device):
+    products = [unfinished(form, 3, 1100, device) for form in ("split", "unscaled")]
+    norms = Norm(randn(1100, seed=5).to(device), 0.1), Norm(randn(1100, seed=6).to(device, KERNEL_DTYPE), 0.5)
+
+    actual = norm_kernel.sum_of_norms(*products, norms)
+
+    assert relative_error(actual.parts, sum_of_norms_torch(*products, norms).parts) < 1e-6

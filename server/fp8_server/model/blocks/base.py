@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding, real_values
 from fp8.numbers.rows import quantize
-from fp8.ops.norms import Norm, add_norm, add_norm_twice
+from fp8.ops.norms import Norm, Update, add_norm, add_norm_twice
 from fp8.ops.rope import Rotary
 from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.blocks.projection import Execution, Projection, build_projection
@@ -23,8 +23,8 @@ class Input(NamedTuple):
     """The normalized residual, not yet computed. A module asks for it once, in the form that its products take."""
 
     residual: Tensor
-    update: Product | None  # The previous module's result, which is added on the way.
-    norm: Norm
+    update: Update | None  # The previous module's result, which is added on the way.
+    norm: Norm | None
 
     def rounded(self, rounding: Rounding | None) -> Activations:
         return add_norm(*self, rounding)
@@ -60,6 +60,10 @@ class Builder:
     def tensor(self, name: str) -> Tensor:
         return self.weights.tensors[self.prefix + name]
 
+    def prefix_of(self, layer: int) -> str:
+        """Another layer's."""
+        return f"{self.prefix.rsplit('.', 2)[0]}.{layer}."
+
     def rotary(self, rope: Rope) -> Rotary:
         if rope not in self.rotaries:
             self.rotaries[rope] = rotary_tables(rope, self.positions, self.execution.device)
@@ -77,6 +81,11 @@ class Block(ABC):
 
     def state(self) -> State | None:
         return None
+
+    @property
+    def mixes_tokens(self) -> bool:
+        """Whether it must run on all rows of a step, and not only on those whose results are wanted."""
+        return self.state() is not None
 
     def optimized_for(self, prefix: str, dtypes: Mapping[str, str]) -> Self:
         """The same computation, in a faster form if the stored tensors' dtypes allow one."""

@@ -7,7 +7,7 @@ from enum import StrEnum
 import torch
 from torch import Tensor
 
-from fp8.ops.rope import Rotary
+from fp8.ops.rope import Pairing, Rotary
 
 
 class Scaling(StrEnum):
@@ -31,6 +31,8 @@ class Rope:
     whole_pairs: bool = True  # Whether YaRN's ramp begins and ends at a whole pair of features.
     gain: float = 1.0  # On cosines and sines.
     query_growth: float = 0.0  # Queries are multiplied by 1 + this * ln(1 + position // trained_length).
+    pairing: Pairing = Pairing.HALVES
+    turning_pairs: int | None = None  # If only so many turn: the fastest of the `size` / 2.
 
 
 def rotary_tables(rope: Rope, positions: int, device: torch.device) -> Rotary:
@@ -40,11 +42,12 @@ def rotary_tables(rope: Rope, positions: int, device: torch.device) -> Rotary:
     if rope.scaling != Scaling.NONE:
         frequencies = torch.lerp(frequencies, frequencies / rope.factor, _stretched_share(rope, pairs, frequencies))
     places = torch.arange(positions, dtype=torch.float32, device="cpu")
-    angles = torch.outer(places, frequencies)
+    angles = torch.outer(places, frequencies[: rope.turning_pairs])
     table = torch.cat((angles.cos(), angles.sin()), dim=1).mul_(rope.gain).to(device)
     if not rope.query_growth:
-        return Rotary(table)
-    return Rotary(table, (1 + rope.query_growth * torch.log1p(places // rope.trained_length)).to(device))
+        return Rotary(table, None, rope.pairing)
+    query_gains = 1 + rope.query_growth * torch.log1p(places // rope.trained_length)
+    return Rotary(table, query_gains.to(device), rope.pairing)
 
 
 def _stretched_share(rope: Rope, pairs: Tensor, frequencies: Tensor) -> Tensor:

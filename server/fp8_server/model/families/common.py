@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from fp8_server.model.architecture import Architecture, Branch
+from fp8_server.model.architecture import Architecture, Branch, Layer
 from fp8_server.model.blocks.attention import LARGEST_HEAD_SIZE, Attention
 from fp8_server.model.blocks.base import Block
 from fp8_server.model.blocks.mlp import Mlp
@@ -83,11 +83,16 @@ def transformer(
         (Branch("input_layernorm", norm, mixer), Branch("post_attention_layernorm", norm, mlp))
         for mixer, mlp in zip(mixers, each_mlp, strict=True)
     )
+    return decoder(config, layers, norm)
+
+
+def decoder(config: ModelConfig, layers: Iterable[Layer], final_norm: RmsNorm) -> Architecture:
+    """Layers of any branches, such as a single mixer each."""
     return Architecture(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
         context_length=read_context_length(config),
-        layers=layers,
-        final_norm=norm,
+        layers=tuple(layers),
+        final_norm=final_norm,
         tied_embeddings=config.flag("tie_word_embeddings"),
     )

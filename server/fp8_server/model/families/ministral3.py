@@ -21,6 +21,7 @@ def ministral3(config: ModelConfig) -> Architecture:
     stored = rope_section(config)
     growth = optional_number(stored, "llama_4_scaling_beta")
     trained = stored.count("original_max_position_embeddings")
+    assert attention.rope
     attention = replace(attention, rope=replace(attention.rope, query_growth=growth, trained_length=trained))
     return transformer(config, read_norm(config), with_windows(config, attention, read_window(config)), mlp)
 

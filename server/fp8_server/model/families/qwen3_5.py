@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from fp8_server.model.architecture import Architecture
+from fp8_server.model.blocks.attention import OutputGate
 from fp8_server.model.blocks.base import Block
 from fp8_server.model.blocks.delta_net import GatedDeltaNet
 from fp8_server.model.blocks.experts import SharedExpert
@@ -44,7 +45,8 @@ def _hybrid(config: ModelConfig, delta_net: GatedDeltaNet, mlps: Sequence[Block]
     norm = replace(read_norm(config), weight_offset=1.0)
     config.require(config.flag("attn_output_gate", True), "attn_output_gate", "This family always has that gate.")
     attention = with_biases(config, read_attention(config, partial_rope=True))
-    mixers = {"full_attention": replace(attention, qk_norm=norm, output_gate=True), "linear_attention": delta_net}
+    attention = replace(attention, qk_norm=norm, output_gate=OutputGate())
+    mixers = {"full_attention": attention, "linear_attention": delta_net}
     interval = config.count("full_attention_interval", 4)
     usual = ("linear_attention" if (n + 1) % interval else "full_attention" for n in range(layer_count(config)))
     layers = [mixers[kind] for kind in read_layer_types(config, list(mixers), usual)]
