@@ -23,7 +23,12 @@ class ExpertProduct:
 
     def __init__(self, multiply: _Multiply, rounding: Rounding | None = None) -> None:
         self._multiply = multiply
-        self.rounding = rounding  # If it has a scale, that is one for each expert: [experts, 1].
+        self.rounding = rounding
+
+    @property
+    def rounds_by_expert(self) -> bool:
+        """Whether `rounding` has a stored scale for each expert, [experts, 1], which `quantize_by_choice` applies."""
+        return self.rounding is not None and self.rounding.granularity == "row" and self.rounding.scale is not None
 
     @classmethod
     def fp8(cls, layer: Fp8Linear, experts: int, input_scales: Tensor | None, dtype: torch.dtype) -> Self:
@@ -41,12 +46,6 @@ class ExpertProduct:
         spec = ProductSpec(rows // experts, cols, weight.dtype, "tensor", None, weight.dtype, weight.dtype, experts)
         in_triton = backend == "triton" or (weight.is_cuda and backend != "reference")
         return cls((_kernel if in_triton else _Reference)(spec, weight))
-
-    def rounding_for(self, routing: Routing) -> Rounding | None:
-        """How an input with one row for each pair is to be rounded."""
-        if self.rounding is None or self.rounding.scale is None:
-            return self.rounding
-        return replace(self.rounding, scale=self.rounding.scale.index_select(0, routing.experts.view(-1)))
 
     def multiply(self, x: Activations, routing: Routing, *, weighted: bool) -> Tensor:
         """[choices, tokens, out], from `x` with a row for each token or for each pair."""

@@ -37,9 +37,8 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
     """Settings for a tile of `tile_rows`; 128 stands for all larger batches. Measured with benchmarks/gemm.py."""
     if spec.experts:  # Measured with benchmarks/experts.py.
         outputs, depth, splits, warps, stages = 128 if tile_rows == 64 else 64, 128, 1, 4, 3
-    elif (
-        spec.out_features <= NARROW and spec.weight_dtype == spec.dtype
-    ):  # Too few outputs to fill the GPU, unless tiles are low and sums are split.
+    elif spec.out_features <= NARROW and spec.weight_dtype.itemsize > 1:
+        # Too few outputs to fill the GPU, unless tiles are low and sums are split.
         outputs, depth, warps, stages = 16 if tile_rows < 64 else 64, 128, 4, 3
         splits = min(power_of_two_above(spec.in_features // 512 + 1) // 2, 4) if tile_rows < 128 else 1
         splits = max(splits, 1)
@@ -114,11 +113,12 @@ class Matmul:
         shared = math.gcd(x_cols, w_cols)
         step = next(size for size in range(tiling.depth, 0, -1) if shared % size == 0)
         share = -(-spec.in_features // (step * tiling.splits)) * step
-        whole = share * tiling.splits == spec.in_features and share % 16 == 0 and self._weight[0].data_ptr() % 16 == 0
-        early = whole and hardware.dependent_launch and tile_rows < 128 and not spec.experts
+        least_share = spec.in_features - share * (tiling.splits - 1)  # The last split's.
+        aligned = share % 16 == spec.in_features % 16 == self._weight[0].data_ptr() % 16 == 0
+        early = aligned and least_share > 0 and hardware.dependent_launch and tile_rows < 128 and not spec.experts
         native = spec.activations and {spec.weight_dtype, spec.activation_dtype} <= set(hardware.native_formats)
-        preload = 2 * step if early and native and not shared and share >= 2 * step else 0
-        prefetch = min(share - preload, PREFETCH_BYTES // (spec.out_features * tiling.splits)) // 128 * 128
+        preload = 2 * step if early and native and not shared and least_share >= 2 * step else 0
+        prefetch = min(least_share - preload, PREFETCH_BYTES // (spec.out_features * tiling.splits)) // 128 * 128
         return {
             "N": spec.out_features,
             "K": spec.in_features,
@@ -228,7 +228,7 @@ def _matmul_kernel(
             w_tile = tl.load(w_rows[:, None] + (done + k)[None, :], inside, 0.0)
             x_tile = tl.load(x_rows[:, None] + (done + k)[None, :], inside, 0.0)
             start = tl.minimum(start, K - 1)
-        if x_scale is None:
+        if x_scale is None and w_tile.dtype.primitive_bitwidth == 8:
             w_tile = widen(w_tile, W_FORMAT, x_tile.dtype)
         elif w_tile.dtype.is_int() or x_tile.dtype.is_int():
             w_tile, x_tile = widen(w_tile, W_FORMAT, tl.float16), widen(x_tile, X_FORMAT, tl.float16)
@@ -265,6 +265,11 @@ def _dot(w_tile: tl.tensor, x_tile: tl.tensor, sums: tl.tensor) -> tl.tensor:
     if w_tile.dtype.is_fp8():
         # Added apart, in float32. With `max_num_imprecise_acc` the tensor cores would run one instruction at a time.
         sums += tl.dot(w_tile, x_tile.T)
+    elif w_tile.dtype.primitive_bitwidth > x_tile.dtype.primitive_bitwidth:
+        # A float32 router. TF32 holds a 16-bit input exactly, and two pieces in it hold 21 bits of the weight.
+        high = (w_tile.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+        sums = tl.dot(w_tile - high, x_tile.to(tl.float32).T, sums, input_precision="tf32")
+        sums = tl.dot(high, x_tile.to(tl.float32).T, sums, input_precision="tf32")
     else:
         sums = tl.dot(w_tile, x_tile.T, sums, input_precision="ieee")
     return sums

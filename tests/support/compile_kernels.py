@@ -99,6 +99,9 @@ def experts():
     routing_kernel.route(Product(randn(2, 1, 256)), grouped, torch.zeros(257).int(), randn(256))
     for rows in (1, 64, 200):
         NarrowDense(randn(257, 2048).to(BF16), None).multiply(randn(rows, 2048).to(BF16))
+        logits = NarrowDense(randn(128, 2688), None, BF16).multiply(randn(rows, 2688).to(BF16))
+    row_kernel.add(logits, logits, BF16)
+    row_kernel.quantize_by_choice(x, Rounding("row", E4M3, 448.0, torch.ones(4, 1)), routing.experts.flatten())
     for product in (ExpertProduct.fp8(layer, 4, None, BF16), ExpertProduct.dense(stack.to(BF16), 4, "triton")):
         product.multiply(row_kernel.quantize(x, product.rounding), routing, weighted=True)
 

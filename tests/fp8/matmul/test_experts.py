@@ -10,15 +10,18 @@ from fp8.matmul.experts import ExpertProduct
 from fp8.matmul.kernel import Matmul
 from fp8.numbers.kernels import rows as row_kernel
 from fp8.numbers.product import Product
+from fp8.numbers.rounding import Rounding
+from fp8.numbers.rows import quantize_by_choice_torch
 from fp8.ops.routing import RoutingRule, Shared, route_torch
 from fp8.ops.routing import kernel as routing_kernel
 from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, nearest, randn, real_values
 
 # The result is rounded to 16 bits once, and Hopper's FP8 sums add less.
 LIMIT = 0.003
-SMALL, QWEN3_30B = (5, 2, 64, 192), (128, 8, 1536, 2048)
+SMALL, QWEN3_30B, NEMOTRON_NANO = (5, 2, 64, 192), (128, 8, 1536, 2048), (16, 6, 2688, 1856)
 SCHEMES = {
     "static": ("row", "row"),
+    "static-alike": ("row", "row"),
     "dynamic": ("row", "row"),
     "block": ((64, 128), (1, 128)),
     "one-scale": ("tensor", "row"),
@@ -107,6 +110,7 @@ def test_a_token_that_is_not_finite_stays_so_and_within_the_tables(poison, devic
         ("reference", SMALL, [1, 19]),
         ("triton", SMALL, [1, 19]),
         pytest.param("triton", QWEN3_30B, [1, 256, 500, 2000], marks=ON_GPU),
+        pytest.param("triton", NEMOTRON_NANO, [1, 100], marks=ON_GPU),
         pytest.param("as on sm_80", SMALL, [1, 200], marks=ON_GPU),
     ],
 )
@@ -118,7 +122,8 @@ def test_each_pair_meets_its_own_experts_weight_and_scales(scheme, backend, size
     values = randn(outputs, inputs).to(device)[None] * sizes_by_expert[:, None, None]
     weight = fp8_quantize(values.roll(1, 2).cumsum(0).flatten(0, 1) / experts, granularity=granularity)
     input_scales = sizes_by_expert / 10 if scheme == "static" else None  # The smallest make inputs saturate.
-    layer = Fp8Linear(weight, activations=activations, backend=backend.replace("as on sm_80", "auto"))
+    options = {"activations": activations, "input_scale": 0.01 if scheme == "static-alike" else None}
+    layer = Fp8Linear(weight, backend=backend.replace("as on sm_80", "auto"), **options)
     product = ExpertProduct.fp8(layer, experts, input_scales, KERNEL_DTYPE)
     real_weights = real_values(weight).unflatten(0, (experts, outputs))
 
@@ -126,7 +131,10 @@ def test_each_pair_meets_its_own_experts_weight_and_scales(scheme, backend, size
         routing = routed(tokens, experts, choices, device)
         for rows in [tokens * choices] if input_scales is not None else [tokens, tokens * choices]:
             plain = randn(rows, inputs, seed=1).to(device, KERNEL_DTYPE)
-            x = row_kernel.quantize(plain, product.rounding_for(routing))
+            if product.rounds_by_expert:
+                x = row_kernel.quantize_by_choice(plain, product.rounding, routing.experts.flatten())
+            else:
+                x = row_kernel.quantize(plain, product.rounding)
             real = real_values(x) if isinstance(x, ScaledTensor) else x.double()
             if input_scales is not None and isinstance(x, ScaledTensor):
                 own = input_scales[routing.experts.flatten(), None].double()
@@ -157,10 +165,30 @@ def test_a_forced_backend_without_an_experts_product_is_an_error(backend, preten
         ExpertProduct.fp8(layer, 2, None, torch.bfloat16)
 
 
+def test_a_row_is_rounded_for_each_of_its_choices_with_that_choices_scale(device):
+    x, choices = randn(3, 100).to(device, KERNEL_DTYPE), torch.tensor([2, 0, 0, 1, 3, 2], device=device).int()
+    rounding = Rounding("row", E4M3, 448.0, torch.tensor([[0.001], [0.01], [0.3], [2.0]], device=device))
+
+    actual, wanted = row_kernel.quantize_by_choice(x, rounding, choices), quantize_by_choice_torch(x, rounding, choices)
+
+    assert torch.equal(actual.dequantize(), wanted.dequantize())
+
+
+def test_two_unfinished_products_are_added(device):
+    first = Product(randn(3, 2, 1100).to(device, KERNEL_DTYPE))
+    second = Product(*(randn(*shape, seed=1).to(device) for shape in ((1, 2, 1100), (2, 1), (1100, 1), (1100,))))
+
+    total = row_kernel.add(first, second, torch.float32)
+
+    torch.testing.assert_close(total.parts[0], first.finish(torch.float32) + second.finish(torch.float32))
+
+
+@pytest.mark.parametrize("inputs", [1024, pytest.param(2688, marks=ON_GPU), pytest.param(3712, marks=ON_GPU)])
+@pytest.mark.parametrize("stored", [KERNEL_DTYPE, torch.float32])
 @pytest.mark.parametrize("rows", [1, 40, 130])
-def test_a_routers_weight_of_odd_size_gives_float32_sums(rows, device):
-    weight, x = randn(33, 1024).to(device, KERNEL_DTYPE), randn(rows, 1024, seed=1).to(device, KERNEL_DTYPE)
-    spec = ProductSpec(33, 1024, KERNEL_DTYPE, "tensor", None, KERNEL_DTYPE, KERNEL_DTYPE)
+def test_a_routers_weight_of_odd_size_gives_float32_sums(rows, stored, inputs, device):
+    weight, x = randn(33, inputs).to(device, stored), randn(rows, inputs, seed=1).to(device, KERNEL_DTYPE)
+    spec = ProductSpec(33, inputs, stored, "tensor", None, stored, KERNEL_DTYPE)
 
     sums = Matmul(spec, weight, None, exact=True)(x).finish(torch.float32)
 

@@ -340,3 +340,13 @@ def test_the_inputs_gradient_is_that_of_the_real_weight_and_the_output_is_unchan
 
     wanted = 1 + real_values(weight).sum(0).expand(2, 3, 32)
     torch.testing.assert_close(x.grad.cpu(), wanted.float().cpu(), rtol=1e-5, atol=1e-5 * wanted.abs().max().item())
+
+
+@ON_GPU
+@pytest.mark.parametrize("inputs", [2688, 3712, 2064])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_sum_that_is_split_unevenly_is_whole(inputs, rows, device):
+    weight = fp8_quantize(randn(2688, inputs).to(device), granularity="row")
+    x = randn(rows, inputs, seed=1).to(device, torch.bfloat16)
+
+    assert relative_error(Fp8Linear(weight, backend="triton")(x), exact_product(x, weight, "dynamic")) < LIMIT

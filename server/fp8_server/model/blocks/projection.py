@@ -16,7 +16,7 @@ from fp8.matmul.routing import Routing
 from fp8.numbers.hardware import hardware_of
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding, real_values
-from fp8.numbers.rows import finish, quantize
+from fp8.numbers.rows import finish, quantize, quantize_by_choice
 from fp8_loaders.weights import LinearWeights, SharedInput
 from fp8_server.model.blocks.collectives import Collectives
 from fp8_server.model.blocks.weights import Role, Shard
@@ -63,11 +63,12 @@ class NarrowDense:
 
     rounding: Rounding | None = None
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> None:
+        """A float32 weight may have inputs of another `dtype`."""
         from fp8.matmul.kernel import Matmul  # A CPU build of torch brings no Triton.
 
         rows, cols = weight.shape
-        spec = ProductSpec(rows, cols, weight.dtype, "tensor", None, weight.dtype, weight.dtype)
+        spec = ProductSpec(rows, cols, weight.dtype, "tensor", None, weight.dtype, dtype or weight.dtype)
         self._matmul = Matmul(spec, weight, bias, exact=True)
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
@@ -90,15 +91,13 @@ class ExpertStack:
         self._product = product
         self._merges = merges
         # Stored scales are each expert's own, so they can be applied only once the experts are chosen.
-        self._static = product.rounding is not None and product.rounding.scale is not None
-        self.rounding = None if self._static else product.rounding
+        self._by_expert = product.rounding if product.rounds_by_expert else None
+        self.rounding = None if self._by_expert else product.rounding
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         assert routing is not None
-        if self._static:
-            x = real_values(x)
-            pairs = x if self._merges else x.repeat(routing.experts.shape[0], 1)
-            x = quantize(pairs, self._product.rounding_for(routing))
+        if self._by_expert:
+            x = quantize_by_choice(real_values(x), self._by_expert, routing.experts.view(-1))
         sums = self._product.multiply(x, routing, weighted=self._merges)
         return Product(sums if self._merges else sums.flatten(0, 1)[None])
 
@@ -165,18 +164,21 @@ def _member(weights: LinearWeights, execution: Execution, role: Role) -> Project
             return ExpertStack(
                 ExpertProduct.dense(weights.weight, weights.experts, execution.backend), merges=role == Role.OUTPUT
             )
-        in_triton = (
-            weights.weight.is_cuda and weights.weight.dtype == execution.dtype and execution.backend != "reference"
-        )
+        in_triton = weights.weight.is_cuda and execution.backend != "reference"
         if in_triton and role in (Role.ROUTER, Role.GATES) and len(weights.weight) <= NARROW:
-            return NarrowDense(weights.weight, weights.bias)
+            return NarrowDense(weights.weight, weights.bias, execution.dtype)
         return Dense(weights.weight, weights.bias, exact=role in (Role.ROUTER, Role.GATES, Role.LOGITS))
     activations, input_scale = (None, None) if execution.weight_only else (weights.activations, weights.input_scale)
+    scales_by_expert = None
+    if weights.experts and input_scale is not None:
+        # Exporters often give all experts one scale, which the kernel that makes the input can then apply.
+        alike = bool((input_scale == input_scale[0]).all())
+        input_scale, scales_by_expert = (input_scale[:1], None) if alike else (None, input_scale)
     layer = Fp8Linear(
         weights.weight,
         weights.bias,
-        activations="row" if weights.experts and input_scale is not None else activations,
-        input_scale=None if weights.experts else input_scale,
+        activations=activations if scales_by_expert is None else "row",
+        input_scale=input_scale,
         scale_upper_bound=weights.scale_upper_bound,
         backend=execution.backend,
         power_of_two=weights.power_of_two,
@@ -184,6 +186,6 @@ def _member(weights: LinearWeights, execution: Execution, role: Role) -> Project
     )
     if weights.experts:
         return ExpertStack(
-            ExpertProduct.fp8(layer, weights.experts, input_scale, execution.dtype), merges=role == Role.OUTPUT
+            ExpertProduct.fp8(layer, weights.experts, scales_by_expert, execution.dtype), merges=role == Role.OUTPUT
         )
     return Quantized(BoundLinear(layer, execution.dtype))
