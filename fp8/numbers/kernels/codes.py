@@ -64,6 +64,22 @@ def widen(codes: tl.tensor, FORMAT: tl.constexpr, AS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def widen_pairs(pairs: tl.tensor, CODE: tl.constexpr, ON_NVIDIA: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the second e4m3fn code in each uint16, as float16. Apart, codes would be of type `CODE`."""
+    if ON_NVIDIA and CODE.is_fp8():
+        unpack: tl.constexpr = """{
+            .reg .b32 sorted; .reg .b16 even, odd;
+            prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;
+            cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd;
+        }"""
+        even, odd = tl.inline_asm_elementwise(unpack, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, pack=2)
+    else:
+        even = widen(pairs.to(tl.uint8).to(CODE, bitcast=True), "e4m3fn", tl.float16)
+        odd = widen((pairs >> 8).to(tl.uint8).to(CODE, bitcast=True), "e4m3fn", tl.float16)
+    return even, odd
+
+
+@triton.jit
 def _round_to_bytes(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     MANTISSA: tl.constexpr = 2 if FORMAT == "e5m2" else 3
     BIAS: tl.constexpr = 15 if FORMAT == "e5m2" else 8 if FORMAT == "e4m3fnuz" else 7

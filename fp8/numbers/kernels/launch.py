@@ -43,3 +43,10 @@ def await_inputs(EARLY: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
 def release_next_kernel(EARLY: tl.constexpr) -> None:
     if EARLY:
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch_lines(places: tl.tensor) -> None:
+    """Ask an NVIDIA GPU's L2 cache for the lines that hold `places`. A later write to them is still seen."""
+    instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(instruction, "=r,l", [places.to(tl.int64)], tl.int32, is_pure=False, pack=1)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8.numbers.hardware import hardware_of
-from fp8.numbers.kernels.codes import widen
+from fp8.numbers.kernels.codes import widen, widen_pairs
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel, warps_for
 from fp8.numbers.kernels.operands import Output, Target, store_row
 from fp8.ops.attention.batch import AttentionBatch
@@ -171,17 +171,7 @@ def _load_value_pairs(
     columns = tl.arange(0, pages.BLOCK // 2)[None, :]
     places = pages.value_store.to(tl.pointer_type(tl.uint16)) + rows[:, None] * (pages.SIZE // 2) + columns
     pairs = tl.load(places, held[:, None] & (columns < pages.SIZE // 2), 0).T
-    if ON_NVIDIA and CODE.is_fp8():
-        unpack: tl.constexpr = """{
-            .reg .b32 sorted; .reg .b16 even, odd;
-            prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;
-            cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd;
-        }"""
-        even, odd = tl.inline_asm_elementwise(unpack, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, pack=2)
-    else:
-        even = widen(pairs.to(tl.uint8).to(CODE, bitcast=True), "e4m3fn", tl.float16)
-        odd = widen((pairs >> 8).to(tl.uint8).to(CODE, bitcast=True), "e4m3fn", tl.float16)
-    return even, odd
+    return widen_pairs(pairs, CODE, ON_NVIDIA)
 
 
 @triton.jit
