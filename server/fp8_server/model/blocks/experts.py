@@ -7,9 +7,10 @@ from typing import Self
 import torch
 
 from fp8.numbers.product import Product
-from fp8.numbers.rounding import real_values
-from fp8.numbers.rows import finish, quantize
-from fp8.ops.activations import swiglu
+from fp8.numbers.rounding import Activations
+from fp8.numbers.rows import add, finish, quantize
+from fp8.ops.activations import SWIGLU, Activation, activate
+from fp8.ops.norms import add_norm_twice
 from fp8.ops.routing import RoutingRule, Shared, route
 from fp8_server.model.blocks.base import Block, Builder, Input
 from fp8_server.model.blocks.mlp import Mlp
@@ -26,13 +27,33 @@ class SharedExpert:
 
 
 @dataclass(frozen=True, slots=True)
+class LatentSpace:
+    """The routed experts work on fewer features than the residual has, between two products that all of them share."""
+
+    size: int
+    entry_module: str
+    exit_module: str
+    bias: bool = False
+
+    def linears(self, hidden_size: int) -> tuple[LinearGroup, ...]:
+        """Every rank has both in whole."""
+        hidden, latent = Features(hidden_size), Features(self.size)
+        return (
+            LinearGroup("to_latent", Role.INPUT, (Linear(self.entry_module, (latent,), hidden, self.bias),)),
+            LinearGroup("from_latent", Role.INPUT, (Linear(self.exit_module, (hidden,), latent, self.bias),)),
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Experts(Block):
     rule: RoutingRule
     inner_size: int
     module: str = "mlp"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # Without the first if nothing is gated.
     shared: SharedExpert | None = None
     correction: str | None = None  # The tensor that is added to the experts' shares for the choice alone.
+    activation: Activation = SWIGLU
+    latent: LatentSpace | None = None
 
     def linears(self, hidden_size: int) -> tuple[LinearGroup, ...]:
         hidden = Features(hidden_size)
@@ -40,11 +61,13 @@ class Experts(Block):
         router = [Linear(f"{self.module}.gate", (Features(self.rule.experts),), hidden)]
         if self.shared and self.shared.gate_module:
             router.append(Linear(self.shared.gate_module, (Features(1),), hidden))
+        outer = Features(self.latent.size) if self.latent else hidden
         rows = self.rule.choices + bool(self.rule.shared)
         return (
             LinearGroup("router", Role.ROUTER, tuple(router)),
-            LinearGroup("gate_up", Role.INPUT, self._stack(self.projections[:2], inner, hidden), rows),
-            LinearGroup("down", Role.OUTPUT, self._stack(self.projections[2:], hidden, inner), rows),
+            LinearGroup("gate_up", Role.INPUT, self._stack(self.projections[:-1], inner, outer), rows),
+            LinearGroup("down", Role.OUTPUT, self._stack(self.projections[-1:], outer, inner), rows),
+            *(self.latent.linears(hidden_size) if self.latent else ()),
             *(self.shared.mlp.linears(hidden_size) if self.shared and not self.rule.shared else ()),
         )
 
@@ -53,7 +76,7 @@ class Experts(Block):
 
     def optimized_for(self, prefix: str, dtypes: Mapping[str, str]) -> Self:
         """A shared expert in the others' shape and format joins their stack, which saves its launches."""
-        if self.shared is None or self.shared.mlp.inner_size != self.inner_size:
+        if self.shared is None or self.shared.mlp.inner_size != self.inner_size or self.shared.mlp.bias or self.latent:
             return self
         for name in self.projections:
             routed = dtypes.get(f"{prefix}{self.module}.experts.0.{name}.weight")
@@ -81,21 +104,28 @@ class ExpertsModule:
         self._correction = builder.tensor(block.correction) if block.correction else None
         self._dtype = builder.execution.dtype
         self._router, self._gate_up, self._down = map(builder.projection, block.linears(builder.hidden_size)[:3])
+        self._activation = block.activation
+        self._latent = [*map(builder.projection, block.latent.linears(builder.hidden_size))] if block.latent else None
         self._apart = block.shared.mlp.build(builder) if block.shared and not block.rule.shared else None
 
     def forward(self, x: Input, step: StepState) -> Product:
+        first = self._latent[0] if self._latent else self._gate_up
         if self._apart is None:
-            for_router, for_experts = x.for_both(self._router, self._gate_up)
-        else:
-            plain = real_values(x.rounded(None))
-            for_router, for_experts = quantize(plain, self._router.rounding), quantize(plain, self._gate_up.rounding)
-        logits = self._router.multiply(for_router)
-        routing = route(logits, self._rule, step.zeros.take(self._rule.stacked_experts), self._correction)
-        gate_up = self._gate_up.multiply(for_experts, routing)
-        routed = self._down.multiply(swiglu(gate_up, self._dtype, self._down.rounding), routing)
-        if self._apart is None:
-            return routed
-        shared = finish(self._apart.multiply(quantize(plain, self._apart.rounding)), torch.float32)
+            for_router, for_experts = x.for_both(self._router, first)
+            return self._through_experts(for_experts, self._router.multiply(for_router), step)
+        plain, for_shared = add_norm_twice(*x, self._apart.rounding)
+        logits = self._router.multiply(quantize(plain, self._router.rounding))
+        shared = self._apart.multiply(for_shared)
         if logits.shape[1] > self._rule.experts:
-            shared *= finish(logits, torch.float32)[:, -1:].sigmoid()
-        return Product((shared + finish(routed, torch.float32))[None])
+            shared = Product(finish(shared, torch.float32)[None], finish(logits, torch.float32)[:, -1:].sigmoid())
+        return add(self._through_experts(quantize(plain, first.rounding), logits, step), shared, self._dtype)
+
+    def _through_experts(self, x: Activations, logits: Product, step: StepState) -> Product:
+        routing = route(logits, self._rule, step.zeros.take(self._rule.stacked_experts), self._correction)
+        if self._latent:
+            x = quantize(finish(self._latent[0].multiply(x), self._dtype), self._gate_up.rounding)
+        inner = activate(self._gate_up.multiply(x, routing), self._activation, self._dtype, self._down.rounding)
+        routed = self._down.multiply(inner, routing)
+        if self._latent is None:
+            return routed
+        return self._latent[1].multiply(quantize(finish(routed, self._dtype), self._latent[1].rounding))
