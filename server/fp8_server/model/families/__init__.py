@@ -7,11 +7,11 @@ from typing import Any
 
 from fp8_loaders.errors import CheckpointError, Problems
 from fp8_server.model.architecture import Architecture
-from fp8_server.model.families import glm4_moe, llama, ministral3, mistral, phi3, qwen, qwen3_5
+from fp8_server.model.families import glm4_moe, llama, minimax_m2, ministral3, mistral, phi3, qwen, qwen3_5
 from fp8_server.model.families.config import Family, ModelConfig, Wrapper
 from fp8_server.model.families.keys import account_for_keys
 
-_MODULES = (glm4_moe, llama, ministral3, mistral, phi3, qwen, qwen3_5)
+_MODULES = (glm4_moe, llama, minimax_m2, ministral3, mistral, phi3, qwen, qwen3_5)
 FAMILIES: Mapping[str, Family] = MappingProxyType(
     {name: each for module in _MODULES for name, each in module.MODEL_TYPES.items() if isinstance(each, Family)}
 )
@@ -48,8 +48,9 @@ def _read_text_model(config: ModelConfig, model_type: str | None = None) -> Arch
 
 
 def _read_wrapped(config: ModelConfig, wrapper: Wrapper) -> Architecture:
-    _require_class(config, wrapper.model_class)
-    text_config = config.section("text_config")
+    _require_class(config, wrapper.model_class, *wrapper.other_classes)
+    text_key = next(filter(config.has, ("text_config", "llm_config")), "text_config")
+    text_config = config.section(text_key)
     architecture = _read_text_model(text_config, wrapper.text_type)
     # Exporters write each level's own default. Where the two disagree or say nothing, the stored tensors decide.
     stated = {each.flag("tie_word_embeddings") for each in (config, text_config) if each.has("tie_word_embeddings")}
@@ -62,10 +63,10 @@ def _read_wrapped(config: ModelConfig, wrapper: Wrapper) -> Architecture:
     )
 
 
-def _require_class(config: ModelConfig, served: str) -> None:
+def _require_class(config: ModelConfig, served: str, *other_names: str) -> None:
     classes = config.texts("architectures")
     # Early Llama conversions spell it LLaMA.
-    if classes and served.lower() not in map(str.lower, classes):
+    if classes and not {name.lower() for name in (served, *other_names)} & set(map(str.lower, classes)):
         raise CheckpointError(
             f"config.json: the architecture is {', '.join(classes)}. Of this family, only {served} is served."
         )

@@ -48,8 +48,9 @@ class Family:
 
 @dataclass(frozen=True, slots=True)
 class Wrapper:
-    """A multimodal model, which is served for the text model in its `text_config`."""
+    """A multimodal model, which is served for the text model in its `text_config` or `llm_config`."""
 
     model_class: str
     text_type: str
     media_tensors: str  # A regular expression for the tensors that are never read.
+    other_classes: tuple[str, ...] = ()  # Other names of `model_class`.

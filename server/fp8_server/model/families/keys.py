@@ -16,23 +16,27 @@ HARMLESS = MappingProxyType(
         "matters only in training": r".*(dropout|pdrop|aux_loss|jitter).*|initializer_range|pretraining_tp|unsloth_.*",
         "sets up another program": r"use_cache|output_(attentions|hidden_states|router_logits)|return_dict|id2label"
         r"|label2id|problem_type|chunk_size_feed_forward|is_encoder_decoder|transformers\.js_config|ep_size",
-        "shows in the stored tensors": r"(attention|mlp|lm_head)_bias",
+        "shows in the stored tensors": r"(attention|mlp|lm_head|use)_bias",
         "matters only beside a count of experts": r"num_experts_per_tok|moe_intermediate_size|norm_topk_prob"
         r"|decoder_sparse_step|mlp_only_layers",
         "matters only where RoPE is scaled": r"original_max_position_embeddings|max_position_embeddings",
     }
 )
-_MEDIA = r".*(image|video|vision|audio|projector|spatial|mm_).*"
+_MEDIA = r".*(image|video|vision|audio|sound|img_|vit_|projector|spatial|mm_).*"
+_MEDIA += r"|downsample_ratio|patch_size|ps_version|use_thumbnail|norm_(mean|std)|template|max_sequence_length"
 # What other families compute -> the keys that ask for it, unless they are null, false or 0.
 FEATURES = MappingProxyType(
     {
         "A mixture of experts": r"num_(local_)?experts|n_routed_experts|enable_moe_block",
-        "A shared expert": r"(moe_)?shared_expert_intermediate_size|n_shared_experts",
+        "A shared expert": r"(moe_)?shared_(expert_)?intermediate_size|n_shared_experts",
+        "A latent space for experts": r"moe_latent_size",
         "That kind of routing": r"n_group|topk_(group|method)|routed_scaling_factor|scoring_func|use_routing_bias",
         "Dense layers among those with experts": r"first_k_dense_replace|moe_layer_freq|mlp_layer_types",
         "Latent attention": r"(q|kv)_lora_rank|qk_(nope|rope)_head_dim|v_head_dim",
         "Sparse attention": r"index_(topk|n_heads|head_dim)|indexer_types",
-        "A recurrent layer": r"linear_(conv|key|value|num)_.*|full_attention_interval|hybrid_override_pattern|mamba_.*",
+        "A recurrent layer": r"linear_(conv|key|value|num)_.*|full_attention_interval|hybrid_override_pattern|mamba_.*"
+        r"|attn_type_list|layers_block_type|ssm_state_size|n_groups|conv_kernel|use_conv_bias|time_step_limit",
+        "Nemotron's kind of layer": r"mlp_hidden_act|layer_norm_epsilon|attention_head_dim",
         "A sliding window": r"(use_)?sliding_window(_pattern)?|max_window_layers|layer_types|attention_chunk_size",
         "Attention that differs by layer": r"(full|sliding)_attention|global_head_dim|num_kv_shared_layers"
         r"|rope_local_base_freq|no_rope_layers|block_configs",
@@ -42,7 +46,7 @@ FEATURES = MappingProxyType(
         "Soft-capping": r"(attn|final)_logit_softcapping",
         "Clipping of queries, keys and values": r"clip_qkv",
         "Dual chunk attention": r"dual_chunk_attention_config",
-        "A norm of queries and keys": r"use_qk_norm|qk_layernorm",
+        "A norm of queries and keys": r"use_qk_norm|qk_layernorm|qk_norm_type",
         "A gate on a mixer's output": r"attn_output_gate|output_gate_type",
         "A constant multiplier": r"query_pre_attn_scalar|(attention|embedding|residual)_multiplier|logits_scaling",
         "Embeddings for each layer": r"hidden_size_per_layer_input",

@@ -18,7 +18,7 @@ from fp8_server.model.families.common import (
 from fp8_server.model.families.config import Family, ModelConfig
 
 # Exporters write Mixtral's modules under any mix of its first names and those that transformers now uses inside.
-_MIXTRAL_NAMES = {
+MIXTRAL_NAMES = {
     r"\.mlp\.": ".block_sparse_moe.",
     r"\.gate_proj\.": ".w1.",
     r"\.up_proj\.": ".w3.",
@@ -40,7 +40,7 @@ def mixtral(config: ModelConfig) -> Architecture:
         RoutingRule(count, choices, True), config.count("intermediate_size"), "block_sparse_moe", ("w1", "w3", "w2")
     )
     attentions = with_windows(config, read_attention(config), read_window(config))
-    return replace(transformer(config, read_norm(config), attentions, experts), renames=_MIXTRAL_NAMES)
+    return replace(transformer(config, read_norm(config), attentions, experts), renames=MIXTRAL_NAMES)
 
 
 _DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
