@@ -66,17 +66,21 @@ class CacheManager:
     def held_tokens(self) -> int:
         return max(allocator.held_tokens for allocator in self.allocators)
 
+    def pair(self, first: Sequence, twin: Sequence) -> None:
+        """Let `twin` go on from `first`'s run of the prompt, even with no prefix cache."""
+        twin.scoring = first.scoring
+        if not self._prefix_caching:
+            twin.twins = first.twins = first.twins or first.turn
+
+    def tokens_to_run(self, sequence: Sequence) -> int:
+        """If it began now."""
+        return sequence.length - len(self._find(self._wanted(sequence))[0]) * PAGE_SIZE
+
     def match(self, sequence: Sequence) -> bool:
         """Begin `sequence` after the longest prefix that every kind has, unless it should wait for a longer one."""
-        sequence.isolated |= not self._prefix_caching
-        # Positions whose logits are wanted have to run, cached or not.
-        reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        digests = wanted = [] if sequence.isolated else sequence.digests(reusable // PAGE_SIZE)
-        found = [allocator.match(digests) for allocator in self.allocators]
-        seen = max(found)
-        while min(found) < len(digests):  # A kind that has a prefix need not have a shorter one.
-            digests = digests[: min(found)]
-            found = [allocator.match(digests) for allocator in self.allocators]
+        sequence.isolated = not self._shares(sequence)
+        wanted = self._wanted(sequence)
+        digests, seen = self._find(wanted)
         if any(allocator.expects(wanted[len(digests) :]) for allocator in self.allocators):
             return False
         for allocator in self.allocators:
@@ -108,3 +112,21 @@ class CacheManager:
         for allocator in self.allocators:
             allocator.release(sequence)
         sequence.cached = 0
+
+    def _shares(self, sequence: Sequence) -> bool:
+        return not sequence.isolated and (self._prefix_caching or sequence.twins is not None)
+
+    def _wanted(self, sequence: Sequence) -> list[bytes]:
+        # Positions whose logits are wanted have to run, cached or not.
+        unscored = sequence.scoring.unscored
+        reusable = unscored.start if unscored else sequence.length - 1
+        return sequence.digests(reusable // PAGE_SIZE) if self._shares(sequence) else []
+
+    def _find(self, digests: list[bytes]) -> tuple[list[bytes], int]:
+        """The leading digests that every kind has, and the most that any has."""
+        found = [allocator.match(digests) for allocator in self.allocators]
+        seen = max(found)
+        while min(found) < len(digests):  # A kind that has a prefix need not have a shorter one.
+            digests = digests[: min(found)]
+            found = [allocator.match(digests) for allocator in self.allocators]
+        return digests, seen

@@ -1,6 +1,8 @@
 """Continuous batching with chunked prefill: which tokens run next."""
 
-from collections import deque
+from bisect import bisect, insort
+from itertools import chain, count
+from operator import attrgetter
 from typing import NamedTuple
 
 from fp8.ops.attention.batch import CONTEXT_MULTIPLE
@@ -9,6 +11,14 @@ from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.plan import Chunk, StepPlan
 from fp8_server.engine.schedule.sequence import Sequence
 
+# While others decode, a step stays this small unless prompts pile up. Its rows then cost about five decode steps.
+SMOOTH_ROWS = 1536
+# A prompt that has to be cut leaves up to half of the step to those that are this many times shorter.
+PASSING_RATIO = 4
+LOOKAHEAD = 32  # Waiting sequences among which such prompts are looked for.
+
+_turn = attrgetter("turn")
+
 
 class Scheduled(NamedTuple):
     plan: StepPlan
@@ -16,17 +26,22 @@ class Scheduled(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. The oldest sequence is never preempted, so every one ends."""
+    """By priority, and then first come, first served. The first in line is never preempted, so it ends."""
 
     def __init__(self, cache: CacheManager, limits: StepLimits) -> None:
         self.cache = cache
         self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: list[Sequence] = []
         self.preemptions = 0
         self._limits = limits
+        self._arrivals = count()
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        sequence.turn = (sequence.request.priority, next(self._arrivals))
+        place = bisect(self.waiting, sequence.turn, key=_turn)
+        if place and sequence.is_twin_of(self.waiting[place - 1]):
+            self.cache.pair(self.waiting[place - 1], sequence)
+        self.waiting.insert(place, sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -37,23 +52,28 @@ class Scheduler:
 
     def schedule(self) -> Scheduled:
         """The caller must run the plan."""
+        self.running.sort(key=_turn)
         taken: list[tuple[Chunk, Sequence]] = []
-        tokens = self._limits.prefill_tokens
+        tokens = self._prompt_budget()
         context = self._limits.context_tokens
-        queued = len(self.waiting)
+        longest = None  # Once a prompt was cut, only those up to this length go on.
+        preemptions = self.preemptions
         index = 0
         # A step that preempts admits nothing: the pages are scarce, and the victim's last token is still unknown.
-        while index < len(self.running) or (tokens and len(self.waiting) <= queued and self._admit(tokens)):
-            queued = min(queued, len(self.waiting))
+        while index < len(self.running) or (self.preemptions == preemptions and self._admit(tokens, longest)):
             sequence = self.running[index]
             index += 1
             if sequence.awaited_row is not None and sequence.length >= sequence.limit:
                 continue
             length = sequence.length - sequence.cached
             if length > 1:
-                length = min(length, tokens)
+                if not tokens or (longest is not None and length > longest):
+                    continue
+                if length > tokens:
+                    longest = length // PASSING_RATIO
+                    length = tokens - min(tokens // 2, self._tokens_of_shorter(index, longest))
                 context -= sequence.cached + length + CONTEXT_MULTIPLE
-                if context < 0 or not length:
+                if context < 0:
                     tokens = 0
                     continue
                 tokens -= length
@@ -62,26 +82,50 @@ class Scheduler:
         taken.sort(key=lambda pair: pair[0].length > 1)
         return Scheduled(StepPlan(tuple([chunk for chunk, _ in taken])), [sequence for _, sequence in taken])
 
-    def _admit(self, tokens: int) -> bool:
-        if not self.waiting or len(self.running) >= self._limits.sequences:
-            return False
-        sequence = self.waiting[0]
-        if not self.cache.match(sequence):
+    def _prompt_budget(self) -> int:
+        most = self._limits.prefill_tokens
+        prompts = [left for sequence in self.running if (left := sequence.length - sequence.cached) > 1]
+        decoding = len(self.running) - len(prompts)
+        if not decoding or not (prompts or self._admissible()):
+            return most
+        backlog = 0
+        for left in chain(prompts, map(self.cache.tokens_to_run, self._admissible())):
+            if (backlog := backlog + left) > most:
+                return most
+        return min(most, max(SMOOTH_ROWS - decoding, SMOOTH_ROWS // 2))
+
+    def _admissible(self) -> list[Sequence]:
+        return self.waiting[:LOOKAHEAD] if len(self.running) < self._limits.sequences else []
+
+    def _tokens_of_shorter(self, index: int, longest: int) -> int:
+        """What the prompts that may pass have left to run: those from `index` on, and those that wait."""
+        running = (sequence.length - sequence.cached for sequence in self.running[index:])
+        waiting = map(self.cache.tokens_to_run, self._admissible())
+        return sum(left for left in running if 1 < left <= longest) + sum(left for left in waiting if left <= longest)
+
+    def _admit(self, tokens: int, longest: int | None) -> bool:
+        candidates = (
+            sequence
+            for sequence in self._admissible()
+            if longest is None or self.cache.tokens_to_run(sequence) <= longest
+        )
+        if not tokens or (sequence := next(candidates, None)) is None or not self.cache.match(sequence):
             return False
         if not self.cache.reserve(sequence, min(sequence.length, sequence.cached + tokens)):
             self.cache.release(sequence)
             return False
         if not sequence.started:
             sequence.reused_tokens = sequence.cached
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return True
 
     def _reserve(self, sequence: Sequence, end: int) -> bool:
-        """Find room by preempting the youngest sequences. False if it was one of them."""
+        """Find room by preempting the last in line. False if it was one of them."""
         while not self.cache.reserve(sequence, end):
             victim = self.running.pop()
             self.cache.release(victim)
-            self.waiting.appendleft(victim)
+            insort(self.waiting, victim, key=_turn)
             self.preemptions += 1
             if victim is sequence:
                 return False
@@ -89,10 +133,7 @@ class Scheduler:
 
     def _take(self, sequence: Sequence, length: int) -> Chunk:
         start, end = sequence.cached, sequence.cached + length
-        scored = sequence.unscored
-        if scored:
-            done = max(end - scored.start, 0)
-            scored, sequence.unscored = scored[:done], scored[done:]
+        scored = sequence.scoring.take(end)
         tokens = sequence.tokens[start:end] if sequence.awaited_row is None else None
         places = self.cache.commit(sequence, end)
         return Chunk(start, length, places, end == sequence.length, scored, tokens, sequence.awaited_row)

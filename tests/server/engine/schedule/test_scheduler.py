@@ -1,5 +1,6 @@
 """The scheduler and the cache manager, driven as the engine drives them, against a model of the cache's contents."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,7 +11,7 @@ from fp8_server.engine.messages import Request
 from fp8_server.engine.schedule.cache import CacheManager
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.page_tables import PageTables
-from fp8_server.engine.schedule.scheduler import Scheduler
+from fp8_server.engine.schedule.scheduler import SMOOTH_ROWS, Scheduler
 from fp8_server.engine.schedule.sequence import Sequence
 from fp8_server.model.blocks.state import PageKind, SlotKind
 
@@ -42,8 +43,8 @@ class Simulation:
         bounds = PageTables.bounds(kind, self.limits)
         return min(pages, bounds.start) if bounds else pages
 
-    def add(self, prompt, new_tokens, scores=False, longest=LONGEST):
-        sequence = Sequence(Request(0, prompt, new_tokens, prompt_logprobs=0 if scores else None), longest)
+    def add(self, prompt, new_tokens, scores=False, longest=LONGEST, **fields):
+        sequence = Sequence(Request(0, prompt, new_tokens, prompt_logprobs=0 if scores else None, **fields), longest)
         self.scheduler.add(sequence)
         return sequence
 
@@ -75,7 +76,7 @@ class Simulation:
                         assert self.slots[place] == tokens[: position + 1]
                 if writing:
                     assert all(start <= position < start + length for position in scored)
-                    self.scored.setdefault(sequence, []).extend(scored)
+                    self.scored.setdefault(id(sequence.scoring), []).extend(scored)
                     self.tokens_run += length
         for sequence in self.drawing:
             sequence.awaited_row = None
@@ -137,6 +138,8 @@ arrivals = st.tuples(
     st.booleans(),
     st.integers(0, 12),  # Steps until the next arrival.
     st.none() | st.integers(0, 7),  # An earlier sequence to abort.
+    st.sampled_from([0, 0, -1]),  # Its priority.
+    st.sampled_from([1, 1, 3]),  # Its choices.
 )
 
 
@@ -155,8 +158,8 @@ def test_no_page_leaks_or_is_shared_wrongly_and_every_sequence_ends(
 ):
     simulation = Simulation(pages, batch, prefill_tokens, caching, LONGEST + 2 * CONTEXT_MULTIPLE, windows, slots)
     sequences, aborted = [], set()
-    for kind, length, new_tokens, scores, steps, victim in arrivals:
-        sequences.append(simulation.add([kind] * length, new_tokens, scores))
+    for kind, length, new_tokens, scores, steps, victim, priority, choices in arrivals:
+        sequences += [simulation.add([kind] * length, new_tokens, scores, priority=priority) for _ in range(choices)]
         for _ in range(steps):
             simulation.step()
         if victim is not None and victim < len(sequences):
@@ -169,7 +172,9 @@ def test_no_page_leaks_or_is_shared_wrongly_and_every_sequence_ends(
     for sequence in set(sequences) - aborted:
         assert len(sequence.tokens) == sequence.limit
         scores = sequence.request.prompt_logprobs is not None
-        assert simulation.scored[sequence] == list(range(sequence.prompt_length - 1 if scores else 0))
+        assert sorted(simulation.scored[id(sequence.scoring)]) == list(
+            range(sequence.prompt_length - 1 if scores else 0)
+        )
 
 
 def test_a_repeated_prompt_runs_only_its_last_page_and_the_least_recently_used_prefix_goes_first():
@@ -243,3 +248,74 @@ def test_prefixes_are_shared_only_under_the_same_salt():
 
     assert digests("a") == digests("a")
     assert len({digest for salt in (None, "None", "", "a") for digest in digests(salt)}) == 8
+
+
+def test_short_prompts_pass_a_long_one_which_keeps_half_of_every_step():
+    simulation = Simulation(pages=400, prefill_tokens=256, prefix_caching=False)
+    long, also_long = (simulation.add([n] * 2560, 1, longest=10**6) for n in range(2))
+    simulation.step()
+    short = simulation.add([2] * 20, 1)
+    simulation.step()
+    assert short.cached == 20
+
+    for step in range(18):
+        for number in range(4):
+            simulation.add([step, number] * 20, 1)
+        if not long.ended and long.cached < 2560:
+            assert not also_long.cached
+            assert long.cached >= 128 * step
+        simulation.step()
+    assert long.ended
+
+
+def test_a_conversations_next_turn_counts_as_short():
+    simulation = Simulation(pages=400, prefill_tokens=256)
+    simulation.tokens_run_for([1] * 1500)
+    simulation.add([0] * 2560, 1, longest=10**6)
+    turn = simulation.add([1] * 1500 + [2] * 30, 1, longest=10**6)
+
+    simulation.step()
+
+    assert turn.cached == 1530
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+@pytest.mark.parametrize("scores", [True, False])
+@pytest.mark.parametrize("slots", [0, 20])
+def test_choices_share_one_run_of_their_prompt(prefix_caching, scores, slots):
+    simulation = Simulation(pages=400, prefill_tokens=256, prefix_caching=prefix_caching, slots=slots)
+    for _ in range(8):
+        simulation.add([1] * 1000, 1, scores, longest=10**6)
+
+    simulation.drain()
+
+    assert simulation.tokens_run <= 1000 + 7 * (CHUNK + 16)
+    assert (simulation.tokens_run_for([1] * 1000)[0] < 1000) == prefix_caching
+
+
+def test_a_lower_priority_number_runs_first_and_is_preempted_last():
+    simulation = Simulation(pages=3, sequences=2, prefix_caching=False)
+    first, second = (simulation.add([n] * 20, 40) for n in range(2))
+    simulation.step()
+    late, urgent = simulation.add([2] * 20, 40), simulation.add([3] * 20, 40, priority=-1)
+    simulation.end(second)
+
+    while not urgent.ended:
+        simulation.step()
+
+    assert simulation.scheduler.preemptions
+    assert not first.ended
+    assert len(late.tokens) == 20
+
+
+def test_steps_stay_small_while_others_decode_unless_prompts_pile_up():
+    def rows_beside_a_decoder(*lengths):
+        simulation = Simulation(pages=1000, prefill_tokens=8192)
+        simulation.add([0, 0], 50)
+        simulation.step()
+        for number, length in enumerate(lengths):
+            simulation.add([number + 1] * length, 1, longest=10**6)
+        return sum(chunk.length for chunk in simulation.scheduler.schedule().plan.chunks)
+
+    assert rows_beside_a_decoder(6000) == SMOOTH_ROWS
+    assert rows_beside_a_decoder(6000, 6000) == 1 + 8192
