@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from fp8.ops.attention import attend
-from fp8.ops.attention.batch import AttentionBatch, Span, attention_tables, upload
+from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
@@ -28,7 +28,7 @@ def time_ours(sequences: int, tokens: int, new: int, fp8: bool, device: torch.de
             scales.fill_(1 / 64)
     spans = [Span(tokens - new, new, array("i", held)) for held in pages.tolist()]
     batch = AttentionBatch(
-        spans, None, **upload(attention_tables(spans, sequences if new == 1 else 0, KV_HEADS, None), device)
+        spans, None, **upload(attention_tables(spans, Room.fitting([new] * sequences), KV_HEADS, None), device)
     )
     queries = torch.randn(sequences * new, HEADS, HEAD_SIZE, dtype=torch.bfloat16, device=device)
     return microseconds(lambda: attend(queries, cache, batch, None))

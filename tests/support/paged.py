@@ -5,7 +5,7 @@ from array import array
 
 import torch
 
-from fp8.ops.attention.batch import AttentionBatch, Span, attention_tables, upload
+from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 from fp8.ops.rope import Rotary
 from numerics import randn
@@ -33,9 +33,19 @@ def scattered_spans(shapes, spare_pages=2):
     ], total
 
 
+def room_for(spans, padding=0):
+    """With padding, as a graph has it: every table has entries to spare, and decode rows overlap the longer spans."""
+    room = Room.fitting([span.length for span in spans])
+    longer = spans[room.decode_rows :]
+    if not padding or not longer:
+        return Room(room.rows + padding, room.decode_rows + padding)
+    context = sum(span.start + span.length for span in longer) // 128 * 128 + 128 * (len(longer) + 1)
+    return Room(room.rows + padding, room.decode_rows + padding, len(longer) + 1, context)
+
+
 def batch_of(spans, kv_heads, device, padding=0, window=None):
-    decode_rows = sum(span.length == 1 for span in spans) + padding
-    return AttentionBatch(spans, window, **upload(attention_tables(spans, decode_rows, kv_heads, window), device))
+    tables = attention_tables(spans, room_for(spans, padding), kv_heads, window)
+    return AttentionBatch(spans, window, **upload(tables, device))
 
 
 def random_rotary(positions, size, device, query_gains=False):

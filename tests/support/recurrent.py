@@ -8,6 +8,7 @@ from fp8.ops.norms import Norm
 from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache, recurrent_tables
 from fp8.ops.recurrent.weights import Columns, DeltaWeights
 from numerics import randn
+from paged import room_for
 
 SLOTS = 5
 
@@ -32,10 +33,9 @@ class Net:
     def batch(self, step, padding=0):
         """And which of its rows are not padding."""
         spans = [Span(start, length, slots.to_numbers()) for _, start, length, slots in step]
-        singles = sum(span.length == 1 for span in spans)
-        real = torch.ones(sum(span.length for span in spans) + padding, dtype=torch.bool)
-        real[singles : singles + padding] = False
-        return RecurrentBatch(spans, **upload(recurrent_tables(spans, singles + padding), self.device)), real
+        room = room_for(spans, padding)
+        real = torch.arange(room.rows) < room.rows - padding
+        return RecurrentBatch(spans, **upload(recurrent_tables(spans, room), self.device)), real
 
     def inputs(self, step, padding=0):
         """Both products, unfinished: in two parts, with row and column scales."""

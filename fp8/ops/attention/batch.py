@@ -5,7 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -29,9 +29,26 @@ class Span(NamedTuple):
     pages: "array[int]"  # The sequence's pages, in order, as 32-bit integers. None before its window is read.
 
 
+class Room(NamedTuple):
+    """What a step's tables are sized for. A CUDA graph fixes that, so the spans may need less.
+
+    Rows are ordered: one-token spans, longer spans, padding. The kernels for single tokens run first, and take their
+    other rows for padding. Those for longer spans run only if there are more rows than that.
+    """
+
+    rows: int
+    decode_rows: int
+    longer_spans: int = 0  # With none, the tables of longer spans are as large as these need.
+    context_tokens: int = 0  # Of the longer spans together, each padded to `CONTEXT_MULTIPLE`.
+
+    @classmethod
+    def fitting(cls, lengths: Sequence[int]) -> Self:
+        return cls(sum(lengths), lengths.count(1))
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class AttentionBatch:
-    """Rows are ordered: one-token spans, padding up to `decode_rows`, longer spans. All tables are int32."""
+    """Rows are ordered as `Room` says. All tables are int32."""
 
     spans: Sequence[Span]
     window: int | None  # A token sees this many positions, itself included, or all.
@@ -39,8 +56,9 @@ class AttentionBatch:
     slots: Tensor  # [rows]: page * PAGE_SIZE + offset, or -1 for padding.
     part_starts: Tensor  # [decode_rows + 1]: each row's range in `parts`.
     parts: Tensor  # [parts, 5]: row (-1 if unused), index among its parts, their count, its length, start in `pages`.
-    query_tiles: Tensor  # [tiles, 4]: first row, row count, first position, place of position 0 in `context_pages`.
-    context_pages: Tensor  # [pages, 2]: page, tokens in it. The longer spans' contexts, one after another.
+    # [tiles, 4]: first row, row count (0 if unused), first position, place of position 0 in `context_pages`.
+    query_tiles: Tensor
+    context_pages: Tensor  # [pages, 2]: page, tokens in it (-1 if unused). The longer spans' contexts, in turn.
     pages: Tensor  # The one-token spans' pages, one after another.
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -61,38 +79,45 @@ def first_visible(position: int, window: int | None) -> int:
 
 
 def attention_tables(
-    spans: Sequence[Span], decode_rows: int, kv_heads: int, window: int | None, pages_from: int = 0
+    spans: Sequence[Span], room: Room, kv_heads: int, window: int | None, pages_from: int = 0
 ) -> dict[str, np.ndarray]:
-    """The tables of an `AttentionBatch`. Without longer spans, only the last one's size depends on `spans`."""
+    """The tables of an `AttentionBatch`. In a graph's room, only the last one's size depends on `spans`."""
     singles = [span for span in spans if span.length == 1]
     chunks = spans[len(singles) :]
-    assert len(singles) <= decode_rows and all(span.length > 1 for span in chunks)
+    assert len(singles) <= room.decode_rows and all(span.length > 1 for span in chunks)
 
-    lengths = np.zeros(decode_rows, np.int32)
+    lengths = np.zeros(room.decode_rows, np.int32)
     lengths[: len(singles)] = [span.start + 1 for span in singles]
     pages = np.frombuffer(b"".join([span.pages for span in singles]), np.int32)
-    page_starts = np.zeros(decode_rows, np.int32)
+    page_starts = np.zeros(room.decode_rows, np.int32)
     page_starts[1 : len(singles)] = np.cumsum([len(span.pages) for span in singles[:-1]])
-    positions = [np.maximum(lengths - 1, 0)]
-    slots = [np.full(decode_rows, -1)]
-    last = positions[0][: len(singles)]
-    slots[0][: len(singles)] = pages[page_starts[: len(singles)] + last // PAGE_SIZE] * PAGE_SIZE + last % PAGE_SIZE
+    last = lengths[: len(singles)] - 1
+    positions = [last]
+    slots = [pages[page_starts[: len(singles)] + last // PAGE_SIZE] * PAGE_SIZE + last % PAGE_SIZE]
     for span in chunks:
         places = np.arange(span.start, span.start + span.length)
         positions.append(places)
         slots.append(np.array(span.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE)
 
     part_starts, parts = _split_decode_rows(lengths, page_starts + pages_from, kv_heads, window)
-    query_tiles, context_pages = _tile_chunks(chunks, decode_rows, window)
+    query_tiles, context_pages = _tile_chunks(chunks, len(singles), window)
     return {
-        "positions": np.concatenate(positions),
-        "slots": np.concatenate(slots),
+        "positions": padded_table(np.concatenate(positions), room.rows, 0),
+        "slots": padded_table(np.concatenate(slots), room.rows, -1),
         "part_starts": part_starts,
         "parts": parts,
-        "query_tiles": query_tiles,
-        "context_pages": context_pages,
+        "query_tiles": padded_table(query_tiles, room.longer_spans and room.longer_spans + room.rows // QUERY_TILE, 0),
+        "context_pages": padded_table(context_pages, room.context_tokens // PAGE_SIZE, -1),
         "pages": pages,
     }
+
+
+def padded_table(table: np.ndarray, least_rows: int, fill: int) -> np.ndarray:
+    if len(table) >= least_rows:
+        return table
+    padded = np.full((least_rows, *table.shape[1:]), fill, np.int32)
+    padded[: len(table)] = table
+    return padded
 
 
 def upload(tables: Mapping[str, np.ndarray], device: torch.device, into: Tensor | None = None) -> dict[str, Tensor]:

@@ -11,6 +11,9 @@ from fp8.numbers.kernels.codes import as_argument, widen
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
+# A graph's table of pages is mostly unused, so programs go through it until they reach that part.
+MOST_PAGES_AT_ONCE = 512
+
 
 class Pages(NamedTuple):
     key_store: Any
@@ -38,7 +41,8 @@ def dequantize_pages(cache: KvCache, context_pages: Tensor) -> Tensor:
     """Keys and values [2, kv_heads, pages * PAGE_SIZE, padded head size] in 16 bits, zero wherever nothing is held."""
     count, device = context_pages.shape[0], context_pages.device
     out = torch.empty((2, cache.kv_heads, count * PAGE_SIZE, padded_head_size(cache)), dtype=cache.dtype, device=device)
-    _dequantize_kernel[(count, cache.kv_heads)](pages_of(cache), context_pages, out, **launch_options(device))
+    grid = (min(count, MOST_PAGES_AT_ONCE), cache.kv_heads)
+    _dequantize_kernel[grid](pages_of(cache), context_pages, count, out, **launch_options(device))
     return out
 
 
@@ -77,18 +81,24 @@ def _prefetch_lines(places: tl.tensor) -> None:
     tl.inline_asm_elementwise(instruction, "=r,l", [places.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
-@triton.jit
-def _dequantize_kernel(pages: Pages, context_pages: tl.tensor, out: tl.tensor, EARLY: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["count"])
+def _dequantize_kernel(
+    pages: Pages, context_pages: tl.tensor, count: tl.tensor, out: tl.tensor, EARLY: tl.constexpr
+) -> None:
     await_inputs(EARLY)
     index, head = tl.program_id(0), tl.program_id(1)
     tokens = tl.arange(0, pages.TOKENS)
-    rows = page_rows(pages, tl.load(context_pages + 2 * index), head)
-    held = tokens < tl.load(context_pages + 2 * index + 1)
-    for kind in tl.static_range(2):
-        tile = load_rows(pages, pages.value_store if kind else pages.key_store, rows, held)
-        if pages.SCALES != "none":
-            scales = pages.value_scales if kind else pages.key_scales
-            scale = tl.load(scales + head) if pages.SCALES == "head" else tl.load(scales + rows, held, 0.0)[:, None]
-            tile = (widen(tile, "e4m3fn", tl.float32) * scale).to(out.dtype.element_ty)
-        out_rows = ((head + kind * pages.HEADS).to(tl.int64) * tl.num_programs(0) + index) * pages.TOKENS + tokens
-        tl.store(out + out_rows[:, None] * pages.BLOCK + tl.arange(0, pages.BLOCK)[None, :], tile)
+    filled = tl.load(context_pages + 2 * index + 1)
+    while filled >= 0:
+        rows = page_rows(pages, tl.load(context_pages + 2 * index), head)
+        held = tokens < filled
+        for kind in tl.static_range(2):
+            tile = load_rows(pages, pages.value_store if kind else pages.key_store, rows, held)
+            if pages.SCALES != "none":
+                scales = pages.value_scales if kind else pages.key_scales
+                scale = tl.load(scales + head) if pages.SCALES == "head" else tl.load(scales + rows, held, 0.0)[:, None]
+                tile = (widen(tile, "e4m3fn", tl.float32) * scale).to(out.dtype.element_ty)
+            out_rows = ((head + kind * pages.HEADS).to(tl.int64) * count + index) * pages.TOKENS + tokens
+            tl.store(out + out_rows[:, None] * pages.BLOCK + tl.arange(0, pages.BLOCK)[None, :], tile)
+        index += tl.num_programs(0)
+        filled = tl.load(context_pages + 2 * index + 1, index < count, -1)

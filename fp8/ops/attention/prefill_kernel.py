@@ -27,7 +27,7 @@ def key_tiling(block: int, hardware: Hardware) -> tuple[int, dict[str, int]]:
 
 
 def attend_chunks(queries: Tensor, cache: KvCache, batch: AttentionBatch, out: Tensor) -> None:
-    """Fill the rows of `out` [rows, heads * size] that follow the decode rows."""
+    """Fill the rows of `out` [rows, heads * size] that belong to longer spans."""
     _, heads, size = queries.shape
     context = dequantize_pages(cache, batch.context_pages)
     _, _, tokens, block = context.shape
@@ -73,6 +73,8 @@ def _prefill_kernel(
     await_inputs(EARLY)
     tile, head = query_tiles + 4 * (tl.program_id(0) // HEADS), tl.program_id(0) % HEADS
     first_row, count, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    if count == 0:
+        return
     keys_at = head // (HEADS // KV_HEADS) * context_tokens + tl.load(tile + 3) * PAGE
     values_at = keys_at + KV_HEADS * context_tokens
 

@@ -16,16 +16,15 @@ QUERIES_AT_ONCE = 1024
 def attend(queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None) -> Activations:
     pieces = []
     row = 0
-    for index, (span, rows) in enumerate(zip(batch.spans, batch.once(_context_rows, cache.kv_heads), strict=True)):
+    for span, rows in zip(batch.spans, batch.once(_context_rows, cache.kv_heads), strict=True):
         keys, values = _read(cache.keys, cache.key_scales, rows), _read(cache.values, cache.value_scales, rows)
         start = span.start - first_visible(span.start, batch.window)  # Among the keys that were read.
         for done in range(0, span.length, QUERIES_AT_ONCE):
-            row = max(row, batch.decode_rows) if span.length > 1 else index
             count = min(QUERIES_AT_ONCE, span.length - done)
             pieces.append(_attend(queries.narrow(0, row, count), keys, values, start + done, batch.window))
             row += count
-    if padding := queries.shape[0] - sum(span.length for span in batch.spans):
-        pieces.insert(batch.decode_rows - padding, queries.new_zeros(padding, queries[0].numel()))
+    if padding := queries.shape[0] - row:
+        pieces.append(queries.new_zeros(padding, queries[0].numel()))
     attended = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(queries.dtype)
     return as_input(attended, queries.dtype, rounding)
 

@@ -43,6 +43,11 @@ def _delta_step_kernel(
     )
     keys, values = tl.arange(0, net.KEY_BLOCK), part * BLOCK + tl.arange(0, BLOCK)
     is_key, is_value = keys < net.KEY_SIZE, values < net.VALUE_SIZE
+    out = read + (row.to(tl.int64) * net.HEADS + head) * net.VALUE_SIZE + values
+    if target < 0:
+        await_inputs(EARLY, RELEASE=False)
+        tl.store(out, 0.0, is_value)
+        return
     places, inside = keys[:, None] * net.VALUE_SIZE + values[None, :], is_key[:, None] & is_value[None, :]
     # An earlier step wrote the state and the ring, so they can be read while the kernels before this one still run.
     state = tl.load(state_of(net, source, head) + places, inside & (position > 0), 0.0, eviction_policy="evict_first")
@@ -56,10 +61,6 @@ def _delta_step_kernel(
     value, value_tap = _earlier_taps(net, value_channels, is_value, position, source)
     await_inputs(EARLY, RELEASE=False)
 
-    out = read + (row.to(tl.int64) * net.HEADS + head) * net.VALUE_SIZE + values
-    if target < 0:
-        tl.store(out, 0.0, is_value)
-        return
     AS: tl.constexpr = net.rings.dtype.element_ty
     key_columns = key_head * net.KEY_STRIDE + keys
     new_query = load_at(qkvz, row, key_columns + net.QUERY, is_key, row_count).to(AS)

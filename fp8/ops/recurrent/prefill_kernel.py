@@ -33,7 +33,7 @@ def scan_tiling(net: Net, device: torch.device) -> tuple[int, int]:
 
 
 def advance_chunks(qkvz: Source, steps: Source, net: Net, batch: RecurrentBatch, read: Tensor) -> None:
-    """Fill the rows of `read` that follow the decode rows."""
+    """Fill the rows of `read` that belong to longer spans."""
     rows, device = read.shape[0], read.device
     chunks, heads = batch.chunks.shape[0], net.HEADS.value
     mixed = read.new_empty(rows, net.CHANNELS.value)
@@ -118,6 +118,8 @@ def _scan_kernel(
     AS: tl.constexpr = mixed.dtype.element_ty
     head, span = tl.program_id(1), longer + tl.program_id(2) * _FIELDS
     first_row, start, saves = tl.load(span), tl.load(span + 1), tl.load(span + 4)
+    if saves == 0:
+        return
     chunk_offset = tl.load(span + 3) - start // _CHUNK
     tokens, dims = tl.arange(0, _CHUNK), tl.arange(0, net.KEY_BLOCK)[:, None]
     values = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]

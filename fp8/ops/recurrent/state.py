@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from fp8.ops.attention.batch import Span
+from fp8.ops.attention.batch import Room, Span, padded_table
 
 # A prompt is scanned in chunks that begin at multiples of this. Snapshots are taken at their edges.
 CHUNK = 64
@@ -43,12 +43,12 @@ class Slots(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RecurrentBatch:
-    """Rows are ordered as in an `AttentionBatch`. All tables are int32."""
+    """Rows are ordered as `Room` says. All tables are int32."""
 
     spans: Sequence[Span]
     singles: Tensor  # [decode rows, 3]: position, source slot, target slot (-1 for padding).
     # [longer spans, SPAN_FIELDS]: first row, start, source slot, first chunk, how many saves, and each save's position
-    # and slot. The last save is at the span's end.
+    # and slot. The last save is at the span's end, and an unused entry has none.
     longer: Tensor
     chunks: Tensor  # [chunks]: its span's index in `longer`, or -1 if it is unused.
 
@@ -57,13 +57,13 @@ class RecurrentBatch:
         return self.singles.shape[0]
 
 
-def recurrent_tables(spans: Sequence[Span], decode_rows: int) -> dict[str, np.ndarray]:
-    singles = np.full((decode_rows, 3), -1, np.int32)
+def recurrent_tables(spans: Sequence[Span], room: Room) -> dict[str, np.ndarray]:
+    singles = np.full((room.decode_rows, 3), -1, np.int32)
     if numbers := [(span.start, span.pages[0], span.pages[1]) for span in spans if span.length == 1]:
         singles[: len(numbers)] = numbers
-    longer = np.zeros((len(spans) - len(numbers), SPAN_FIELDS), np.int32)
+    longer = np.zeros((max(len(spans) - len(numbers), room.longer_spans), SPAN_FIELDS), np.int32)
     chunks: list[int] = []
-    row = decode_rows
+    row = len(numbers)
     for index, span in enumerate(spans[len(numbers) :]):
         slots = Slots.of(span)
         end = span.start + span.length
@@ -71,4 +71,5 @@ def recurrent_tables(spans: Sequence[Span], decode_rows: int) -> dict[str, np.nd
         longer[index, : 5 + len(saves)] = (row, span.start, slots.source, len(chunks), len(saves) // 2, *saves)
         chunks += [index] * (-(-end // CHUNK) - span.start // CHUNK)
         row += span.length
-    return {"singles": singles, "longer": longer, "chunks": np.array(chunks, np.int32)}
+    most_chunks = room.longer_spans and 2 * room.longer_spans + room.rows // CHUNK
+    return {"singles": singles, "longer": longer, "chunks": padded_table(np.array(chunks, np.int32), most_chunks, -1)}

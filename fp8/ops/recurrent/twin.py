@@ -41,7 +41,6 @@ def delta_net(
     read = projected.new_zeros(len(projected), heads, value_size)
     row = 0
     for span in batch.spans:
-        row = max(row, batch.decode_rows) if span.length > 1 else row
         rows = slice(row, row + span.length)
         mixed = silu(_convolve(inputs[rows], weights.convolution, cache.inputs, span))
         read[rows] = _recur(mixed, strengths[rows], decays[rows], key_heads, cache.states, span)

@@ -8,9 +8,9 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from fp8.ops.attention.batch import Span
+from fp8.ops.attention.batch import Room, Span
 from fp8_loaders.weights import KvScales
-from fp8_server.model.blocks.state import PageKind, State, StepState, Storage, Zeros
+from fp8_server.model.blocks.state import State, StepState, Storage, Zeros
 
 
 class Placed(Protocol):
@@ -50,17 +50,12 @@ class Caches:
         }
         self._shard = storage.shard
 
-    @property
-    def takes_tokens_apart(self) -> bool:
-        """Whether a chunk's tokens can run as single ones in the same step. Recurrent state needs them in turn."""
-        return all(isinstance(kind, PageKind) for kind in self.units)
-
-    def tables(self, chunks: Sequence[Placed], decode_rows: int) -> dict[str, np.ndarray]:
-        """Without longer chunks, only the last table's size depends on `chunks`, so a graph can record addresses."""
+    def tables(self, chunks: Sequence[Placed], room: Room) -> dict[str, np.ndarray]:
+        """In a graph's room only the last table's size depends on `chunks`, so the graph can record addresses."""
         tables: dict[str, np.ndarray] = {}
         pages: list[np.ndarray] = [np.zeros(1, np.int32)]  # An empty table would have no address.
         for index, state in enumerate(self.kinds):
-            own = state.tables(_spans(chunks, index), decode_rows, self._shard, sum(map(len, pages)))
+            own = state.tables(_spans(chunks, index), room, self._shard, sum(map(len, pages)))
             if "pages" in own:
                 pages.append(own.pop("pages"))
             tables |= {f"{index}.{name}": table for name, table in own.items()}

@@ -12,7 +12,7 @@ from fp8.matmul.routing import Routing
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding, real_values
 from fp8.numbers.rows import finish, quantize
-from fp8.ops.attention.batch import upload
+from fp8.ops.attention.batch import Room, upload
 from fp8.ops.attention.twin import read_context
 from fp8_loaders.files.reader import read_tensor
 from fp8_loaders.load import load_weights
@@ -77,7 +77,7 @@ class LayerwiseRun:
         caches = Caches(states, units, Storage(device, self._execution.dtype), {})
         for residual in self._residuals:
             chunks = [Chunk(0, len(residual), tuple(array("i", range(count)) for count in units.values()))]
-            step = caches.step(chunks, upload(caches.tables(chunks, 0), device))
+            step = caches.step(chunks, upload(caches.tables(chunks, Room.fitting([len(residual)])), device))
             update = None
             for branch in branches:
                 update = branch.forward(residual, update, step)

@@ -19,7 +19,7 @@ from fp8.ops.norms import Norm
 from fp8.ops.rope import HeadNorms, rope_append_torch
 from fp8.ops.rope import kernel as rope_kernel
 from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, randn, same_bytes, slow_except
-from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
+from paged import batch_of, poisoned_cache, random_rotary, room_for, scattered_spans
 
 KINDS = ["16-bit", "stored", "per-token"]
 HEAD_SIZES = [64, 80, 96, 128, 256]
@@ -79,13 +79,20 @@ def assert_attends_right(ops, cache, spans, group, window=None, padding=0, query
     wanted = exact_attention(queries[real], cache, spans, window)
     for actual_rows, wanted_rows in zip(result[real].split(lengths), wanted.split(lengths), strict=True):
         assert relative_error(actual_rows, wanted_rows) < LIMIT
-    assert not result[~real].any()
+    assert not result[: batch.decode_rows][~real[: batch.decode_rows]].any()
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("size", slow_except(HEAD_SIZES, 80, 128))
 def test_attention_matches_float64_and_never_reads_what_was_not_written(kind, size, device):
     cache, spans = filled(kind, MIXED, 2, size, device)
+
+    for ops in (attention_kernel, twin):
+        assert_attends_right(ops, cache, spans, group=3, padding=2)
+
+
+def test_padding_among_single_tokens_attends_to_nothing(device):
+    cache, spans = filled("per-token", MIXED[:4], 2, 64, device)
 
     for ops in (attention_kernel, twin):
         assert_attends_right(ops, cache, spans, group=3, padding=2)
@@ -211,9 +218,9 @@ def test_the_last_pages_of_a_cache_beyond_2_to_the_31_elements_read_back(device)
 @given(st.lists(st.integers(0, 9000), min_size=1, max_size=40), st.integers(0, 8), st.sampled_from([1, 8, 64]))
 def test_decode_tables_keep_their_size_and_give_every_row_its_parts(starts, padding, kv_heads):
     spans, _ = scattered_spans([(start, 1) for start in starts])
-    rows = len(spans) + padding
+    room = room_for(spans, padding)
 
-    tables, recorded = attention_tables(spans, rows, kv_heads, None), attention_tables([], rows, kv_heads, None)
+    tables, recorded = attention_tables(spans, room, kv_heads, None), attention_tables([], room, kv_heads, None)
 
     assert all(tables[name].shape == recorded[name].shape for name in tables if name != "pages")
     for row, span in enumerate(spans):

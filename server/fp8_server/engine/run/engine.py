@@ -12,10 +12,9 @@ from fp8_server.engine.messages import Failure, FinishReason, Logprobs, Request,
 from fp8_server.engine.options import EngineInfo
 from fp8_server.engine.run.constraints import Constraint, fill_masks, is_constrained
 from fp8_server.engine.run.grammar import GrammarError, Grammars, Matcher
-from fp8_server.engine.run.memory import SCORED_ROWS_AT_ONCE
 from fp8_server.engine.run.runner import Runner, running_on
 from fp8_server.engine.run.sampling.rules import NOTHING_LEFT, Masks
-from fp8_server.engine.run.step import Step
+from fp8_server.engine.run.step import SCORED_ROWS_AT_ONCE, Step
 from fp8_server.engine.schedule.scheduler import Scheduler
 from fp8_server.engine.schedule.sequence import Sequence
 
@@ -219,7 +218,7 @@ class Engine:
         request = sequence.request
         is_first = len(sequence.tokens) == sequence.prompt_length
         scores_prompt = is_first and request.prompt_logprobs is not None
-        if token < 0 or (scores_prompt and any(math.isnan(entry.chosen) for entry in sequence.prompt_logprobs)):
+        if token < 0 or (scores_prompt and any(math.isnan(entry.chosen) for entry in sequence.scoring.logprobs)):
             self._handle_failed_draw(sequence, token, failures)
             return
         sequence.tokens.append(token)
@@ -231,7 +230,7 @@ class Engine:
             reason = FinishReason.EOS_TOKEN
         elif token in request.stop_token_ids:
             reason = FinishReason.STOP_TOKEN
-        prompt_logprobs = sequence.prompt_logprobs if scores_prompt else None
+        prompt_logprobs = sequence.scoring.logprobs if scores_prompt else None
         cached_tokens = sequence.reused_tokens if is_first else 0
         tokens.append(Token(request.id, token, reason, logprobs, prompt_logprobs, cached_tokens))
         if reason:
@@ -254,7 +253,7 @@ class Engine:
         new.started = new.isolated = True
         if output := old.tokens[old.prompt_length :]:
             new.tokens += output
-            new.unscored = range(0)
+            new.scoring.unscored = range(0)
         if constraint := self._constraints.pop(old, None):
             self._constraints[new] = constraint
         old.ended = True

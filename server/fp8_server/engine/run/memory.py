@@ -11,12 +11,8 @@ from fp8_loaders.memory import free_bytes
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.schedule.cache import ALLOCATORS
 from fp8_server.engine.schedule.limits import StepLimits
-from fp8_server.model.decoder import Decoder
 
 GB = 10**9
-SCORED_ROWS_AT_ONCE = 256
-# CUDA graphs, library workspaces and kernels that load late.
-GPU_OVERHEAD = 3 * GB // 2
 # The prefix cache fills whatever it is given in the end, and a CPU's memory is not ours alone.
 MOST_CPU_CACHE = 4 * GB
 # Beside kinds that grow with the context, those that do not get at most this share of the room.
@@ -29,11 +25,16 @@ class CacheSize(NamedTuple):
 
 
 def size_cache(
-    decoder: Decoder, unit_bytes: Mapping[Hashable, int], options: EngineOptions, limits: StepLimits, context: int
+    device: torch.device,
+    unit_bytes: Mapping[Hashable, int],
+    options: EngineOptions,
+    limits: StepLimits,
+    context: int,
+    working_bytes: int,
 ) -> CacheSize:
-    room = _room(decoder, options, limits)
+    room = _free_bytes(device, options.cuda_memory_fraction) - working_bytes
     pages_of_all = limits.sequences * -(-context // PAGE_SIZE)
-    if decoder.device.type == "cuda":
+    if device.type == "cuda":
         budget = room
         pages_of_all *= 4  # A tiny model gains nothing from more than a few batches' worth of cached prefixes.
     else:
@@ -53,7 +54,7 @@ def size_cache(
     pages = max(pages, -(-(options.max_total_tokens or 1) // PAGE_SIZE))
     if bytes_for(pages) > room:
         raise ValueError(
-            f"A KV cache of {pages * PAGE_SIZE} tokens takes {bytes_for(pages) / GB:.2f} GB, but {decoder.device} "
+            f"A KV cache of {pages * PAGE_SIZE} tokens takes {bytes_for(pages) / GB:.2f} GB, but {device} "
             f"has {max(room, 0) / GB:.2f} GB left beside the model and a step's working memory. Lower "
             "--max-total-tokens, --max-batch-total-tokens or --max-batch-prefill-tokens, "
             "or use --kv-cache-dtype fp8_e4m3fn."
@@ -70,24 +71,9 @@ def _most_units(unit_bytes: Mapping[Hashable, int], limits: StepLimits, budget: 
     return {kind: max(bound.start, min(bound.stop, share // unit_bytes[kind])) for kind, bound in bounds.items()}
 
 
-def _room(decoder: Decoder, options: EngineOptions, limits: StepLimits) -> int:
-    if decoder.device.type != "cuda":
-        return free_bytes(decoder.device)
+def _free_bytes(device: torch.device, fraction: float) -> int:
+    if device.type != "cuda":
+        return free_bytes(device)
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(decoder.device)
-    allowed = int(total * options.cuda_memory_fraction) - torch.cuda.memory_reserved(decoder.device)
-    return min(free, allowed) - _working_bytes(decoder, limits) - GPU_OVERHEAD
-
-
-def _working_bytes(decoder: Decoder, limits: StepLimits) -> int:
-    """An upper estimate for the largest step, with room for the allocator's fragmentation."""
-    architecture = decoder.architecture
-    shard = decoder.execution.shard
-    hidden = architecture.hidden_size
-    blocks = {branch.block for _, branch in architecture.branches()}
-    widest = max(sum(group.working_width(shard) for group in block.linears(hidden)) for block in blocks)
-    activations = (limits.prefill_tokens + limits.sequences) * (widest + 4 * hidden) * 6
-    keys = max((len(state.heads.features_of(shard)) for state in architecture.kv_states().values()), default=0)
-    contexts = limits.context_tokens * keys * 2 * 2 * 2
-    scores = max(limits.sequences, SCORED_ROWS_AT_ONCE) * architecture.vocab_size * 4 * 6
-    return activations + contexts + scores
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, int(total * fraction) - torch.cuda.memory_reserved(device))

@@ -2,19 +2,21 @@
 
 import time
 from collections.abc import Iterator
+from operator import itemgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fp8_server.engine.messages import Logprobs
-from fp8_server.engine.run.memory import SCORED_ROWS_AT_ONCE
 from fp8_server.engine.run.runner import Runner
 from fp8_server.engine.run.sampling.logprobs import PendingLogprobs
 from fp8_server.engine.run.sampling.rules import Masks
 from fp8_server.engine.run.sampling.sampler import sample, score
 from fp8_server.engine.schedule.scheduler import Scheduled
 from fp8_server.engine.schedule.sequence import Sequence
+
+SCORED_ROWS_AT_ONCE = 256
 
 
 class Step:
@@ -49,15 +51,15 @@ class Step:
         """Wait for the device. Yields each drawing sequence's token, which is negative if the draw failed."""
         if self._done is not None:
             self._done.synchronize()
-        for sequence, scores in self._scores:
-            sequence.prompt_logprobs += scores.read().values()
+        for _, sequence, scores in sorted(self._scores, key=itemgetter(0)):  # Twins may have taken turns.
+            sequence.scoring.logprobs += scores.read().values()
         logprobs = self._logprobs.read() if self._logprobs else {}
         tokens = [] if self._tokens is None else self._tokens.tolist()
         for row, (sequence, token) in enumerate(zip(self.drawing, tokens, strict=True)):
             sequence.awaited_row = None
             yield sequence, token, logprobs.get(row)
 
-    def _score_prompts(self, hidden: Tensor) -> Iterator[tuple[Sequence, PendingLogprobs]]:
+    def _score_prompts(self, hidden: Tensor) -> Iterator[tuple[int, Sequence, PendingLogprobs]]:
         row = 0
         for sequence, chunk in self._chunks:
             scored = chunk.scored
@@ -66,5 +68,5 @@ class Step:
                 count = min(SCORED_ROWS_AT_ONCE, scored.stop - first)
                 following = np.array(sequence.tokens[first + 1 : first + 1 + count])
                 logits = self._runner.decoder.logits(hidden[row : row + count])
-                yield sequence, score(logits, following, sequence.request.prompt_logprobs or 0)
+                yield first, sequence, score(logits, following, sequence.request.prompt_logprobs or 0)
                 row += count

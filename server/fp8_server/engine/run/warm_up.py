@@ -1,47 +1,82 @@
-"""Run every kernel variant once, so that no request waits for a compiler."""
+"""Made-up steps: to measure what the largest takes, and to run every kernel variant before a request waits for one."""
 
-from dataclasses import replace
+from array import array
+from collections.abc import Iterable
 
 import torch
 
+from fp8.ops.attention.batch import CONTEXT_MULTIPLE
 from fp8_server.engine.messages import Request, Sampling
-from fp8_server.engine.run.memory import SCORED_ROWS_AT_ONCE
 from fp8_server.engine.run.runner import Runner
 from fp8_server.engine.run.sampling.rules import Masks
-from fp8_server.engine.run.step import Step
-from fp8_server.engine.schedule.cache import CacheManager
+from fp8_server.engine.run.step import SCORED_ROWS_AT_ONCE, Step
 from fp8_server.engine.schedule.limits import StepLimits
-from fp8_server.engine.schedule.scheduler import Scheduler
+from fp8_server.engine.schedule.packing import graph_rooms
+from fp8_server.engine.schedule.plan import Chunk, StepPlan
+from fp8_server.engine.schedule.scheduler import Scheduled
 from fp8_server.engine.schedule.sequence import Sequence
 
 EVERY_RULE = Sampling(
     repetition_penalty=1.1, logit_bias={0: 1.0}, temperature=0.5, top_k=2, top_p=0.5, raw_logprobs=True
 )
+# On top of what was measured: the allocator's fragmentation, and the graphs' own memory with kernels that load late.
+FRAGMENTATION = 1.25
+UNSEEN_BYTES = 750 * 10**6
 
 
-def warm_up(runner: Runner, limits: StepLimits, max_total_tokens: int) -> None:
+def measure_working_bytes(runner: Runner, limits: StepLimits, context: int, with_graphs: bool) -> int:
+    """What steps need beside the weights and the cache. Every rank calls this, and one unit of each kind will do."""
+    device = runner.decoder.device
+    sizes: list[tuple[int, int, Sampling | None]] = [(limits.prefill_tokens, limits.context_tokens, EVERY_RULE)]
+    if with_graphs:  # They have a pool of their own, as large as the largest needs.
+        room = graph_rooms(limits)[-1]
+        sizes.append((min(room.rows, limits.prefill_tokens), room.context_tokens, None))
+    peaks = []
+    for tokens, context_tokens, sampling in sizes:
+        torch.cuda.reset_peak_memory_stats(device)
+        try:
+            _run(runner, _largest_spans(limits.sequences, tokens, context_tokens, context), sampling)
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"{device} has no room beside the model for a step of {tokens} prompt tokens and {limits.sequences} "
+                "sequences. Lower --max-batch-prefill-tokens or --max-batch-size."
+            ) from error
+        peaks.append(torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device))
+    return int(sum(peaks) * FRAGMENTATION) + UNSEEN_BYTES
+
+
+def warm_up(runner: Runner, limits: StepLimits, context: int) -> None:
+    # The products' tiles change only as the rows double.
+    for doublings in range((limits.prefill_tokens // 16).bit_length() + 1):
+        length = min((16 << doublings) - 1, limits.prefill_tokens, context)
+        for sampling in (Sampling(), EVERY_RULE):
+            _run(runner, [(0, 1), (0, length)][-limits.sequences :], sampling)
+
+
+def _largest_spans(sequences: int, tokens: int, context_tokens: int, context: int) -> list[tuple[int, int]]:
+    """Starts and lengths. Long contexts go with short chunks, which take the same memory in far less time."""
+    spans = [(0, min(context, tokens - done)) for done in range(0, tokens, context)][:sequences]
+    left = context_tokens - sum(length + CONTEXT_MULTIPLE for _, length in spans)
+    spans += [(min(context, left - done) - 2, 2) for done in range(0, left - 2, context)]
+    spans = spans[:sequences]
+    return sorted([(0, 1)] * (sequences - len(spans)) + spans, key=lambda span: span[1] > 1)
+
+
+def _run(runner: Runner, spans: Iterable[tuple[int, int]], sampling: Sampling | None) -> None:
+    """No request holds any state yet, so all spans use the first unit of each kind, and the results are dropped."""
+    sequences, chunks = [], []
+    for start, length in spans:
+        places = tuple(array("i", [0]) * state.units_for(start + length) for state in runner.caches.kinds)
+        scored = range(min(length - 1, SCORED_ROWS_AT_ONCE) if sampling is EVERY_RULE and not start else 0)
+        request = Request(0, [0] * length, 1, sampling or Sampling(), logprobs=1 if sampling is EVERY_RULE else None)
+        sequences.append(Sequence(request, length + 1))
+        chunks.append(Chunk(start, length, places, True, scored, sequences[-1].tokens[:]))
+    plan = StepPlan(tuple(chunks))
+    if sampling is None or runner.decoder.execution.shard.rank:
+        runner.run(plan)
+        return
+    step = Step(runner, Scheduled(plan, sequences))
     words = -(-runner.decoder.architecture.vocab_size // 32)
-    everything = Masks([0], torch.full((1, words), -1, dtype=torch.int32))
-    # No request holds a page yet, and these results are dropped. One more token leaves room for a decoding row.
-    roomier = replace(limits, prefill_tokens=limits.prefill_tokens + 1)
-    scheduler = Scheduler(CacheManager(runner.caches.units, prefix_caching=False), roomier)
-    # The products' tiles change only as the rows double. The largest step comes last, to find a lack of memory now.
-    doubling = (16 << doublings for doublings in range((limits.prefill_tokens // 16).bit_length()))
-    for rows in (*doubling, limits.prefill_tokens + 1):
-        length = min(rows - 1, limits.prefill_tokens, max_total_tokens)
-        for sampling, scored in ((Sampling(), 0), (EVERY_RULE, min(length - 1, SCORED_ROWS_AT_ONCE))):
-            sequences = [_sequence(length, sampling, scored), _sequence(1, sampling, 0)]
-            for sequence in sequences:
-                scheduler.add(sequence)
-            step = Step(runner, scheduler.schedule())
-            step.launch_sampling(everything if sampling is EVERY_RULE else None)
-            list(step.read())
-            for sequence in sequences:
-                scheduler.remove(sequence)
-
-
-def _sequence(length: int, sampling: Sampling, scored: int) -> Sequence:
-    logprobs = 1 if sampling is EVERY_RULE else None
-    sequence = Sequence(Request(0, [0] * length, 1, sampling, logprobs=logprobs), length + 1)
-    sequence.unscored = range(scored)
-    return sequence
+    everything = Masks([*range(len(sequences))], torch.full((len(sequences), words), -1, dtype=torch.int32))
+    step.launch_sampling(everything if sampling is EVERY_RULE else None)
+    list(step.read())

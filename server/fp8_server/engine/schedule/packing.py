@@ -1,74 +1,61 @@
-"""Lays a step's tokens out as rows, so that they fit a recorded graph where that pays."""
+"""Lays a step's tokens out as rows, so that they fit a recorded graph where there is one."""
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
-from fp8_server.engine.schedule.plan import Chunk, StepPlan
+from fp8.ops.attention.batch import CONTEXT_MULTIPLE, Room
+from fp8_server.engine.schedule.limits import StepLimits
+from fp8_server.engine.schedule.plan import StepPlan
 
 # Block-scaled products would otherwise pad their input to this, with a copy in every layer.
 ROW_MULTIPLE = 4
-# Launching a step's kernels one by one takes as long as decode attention over about this many cached tokens.
-MOST_REREAD_TOKENS = 2**19
+# Rows of the graphs that hold prompts. A larger step takes the GPU longer than Python needs to launch its kernels.
+MIXED_ROWS = (*range(64, 512, 64), *range(512, 1024, 128), *range(1024, 2049, 256))
+# Those graphs keep a buffer for their prompts' contexts.
+MOST_GRAPH_CONTEXT = 65536
 
 
 class Packing(NamedTuple):
-    """Rows are ordered: chunks of one token, padding up to `decode_rows`, longer chunks."""
-
-    chunks: Sequence[Chunk]
+    room: Room
+    replayed: bool  # Whether the graph for `room` runs it.
     first_rows: list[int]
-    decode_rows: int
-    replayed: bool  # Whether the graph for `decode_rows` runs it.
     drawing: list[int]  # The rows whose logits are wanted, each in the order of the plan's chunks.
     scoring: list[int]
 
 
-def graph_sizes(most_rows: int) -> list[int]:
-    ladder = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, most_rows, 32))
-    return [*(size for size in ladder if size < most_rows), most_rows]
+def graph_rooms(limits: StepLimits) -> list[Room]:
+    """Those for decoding alone, and then those with prompts. Both are in rising order."""
+    decoding = _ladder((1, 2, 4, 8, 16, 24, 32, 48, *range(64, limits.sequences, 32)), limits.sequences)
+    most_rows = limits.sequences + limits.prefill_tokens
+    mixed = _ladder(MIXED_ROWS, min(max(most_rows + -most_rows % ROW_MULTIPLE, MIXED_ROWS[0]), MIXED_ROWS[-1]))
+    context = min(limits.context_tokens // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE, MOST_GRAPH_CONTEXT)
+    return [
+        *(Room(rows, rows) for rows in decoding),
+        *(Room(rows, min(limits.sequences, rows - 1), 4 + rows // 128, context) for rows in mixed),
+    ]
 
 
-def pack(plan: StepPlan, sizes: Sequence[int], take_apart: bool = True) -> Packing:
-    """`sizes` are those of the decode graphs, if there are any. `take_apart` lets short chunks join them."""
-    chunks: Sequence[Chunk] = plan.chunks
-    if sizes and take_apart and _pays_to_replay(chunks, sizes[-1]):
-        chunks = [single for chunk in chunks for single in _token_by_token(chunk)]
-    decode_rows = sum(chunk.length == 1 for chunk in chunks)
-    replayed = bool(sizes) and decode_rows == len(chunks)
-    if replayed:
-        decode_rows = sizes[bisect_left(sizes, decode_rows)]
-    elif sizes:
-        decode_rows += -sum(chunk.length for chunk in chunks) % ROW_MULTIPLE
-    first_rows = list(_first_rows(chunks, decode_rows))
-    placed = list(zip(first_rows, chunks, strict=True))
+def pack(plan: StepPlan, rooms: Sequence[Room]) -> Packing:
+    """`rooms` are those of the graphs, if there are any."""
+    lengths = [chunk.length for chunk in plan.chunks]
+    first_rows = [0, *accumulate(lengths[:-1])]
+    placed = list(zip(first_rows, plan.chunks, strict=True))
     drawing = [row + chunk.length - 1 for row, chunk in placed if chunk.draws]
     scoring = [row + position - chunk.start for row, chunk in placed for position in chunk.scored]
-    return Packing(chunks, first_rows, decode_rows, replayed, drawing, scoring)
+    needed = Room.fitting(lengths)
+    ends = [chunk.start + chunk.length for chunk in plan.chunks[needed.decode_rows :]]
+    context = sum(end + -end % CONTEXT_MULTIPLE for end in ends)
+    for room in rooms:
+        # A graph gives as many results as it has decode rows.
+        fits = room.rows >= needed.rows and room.decode_rows >= max(needed.decode_rows, len(drawing) + len(scoring))
+        if fits and room.longer_spans >= len(ends) and room.context_tokens >= context:
+            return Packing(room, True, first_rows, drawing, scoring)
+    if rooms:
+        # No fewer rows than a graph with prompts, for which the kernels are compiled already.
+        needed = needed._replace(rows=max(needed.rows + -needed.rows % ROW_MULTIPLE, MIXED_ROWS[0]))
+    return Packing(needed, False, first_rows, drawing, scoring)
 
 
-def _pays_to_replay(chunks: Sequence[Chunk], most_rows: int) -> bool:
-    """Whether a step's few prompt tokens should join a decode graph, where each reads its whole context by itself."""
-    longer = [chunk for chunk in chunks if chunk.length > 1]
-    return (
-        bool(longer)
-        and not any(chunk.scored for chunk in longer)  # Prompt logprobs stay those of prefill, whatever the length.
-        and sum(chunk.length for chunk in chunks) <= most_rows
-        and sum(chunk.length * (chunk.start + chunk.length) for chunk in longer) <= MOST_REREAD_TOKENS
-    )
-
-
-def _token_by_token(chunk: Chunk) -> Iterator[Chunk]:
-    # Later tokens see earlier ones, since each layer writes all its keys before any attention reads them.
-    for offset in range(chunk.length):
-        tokens = chunk.tokens and chunk.tokens[offset : offset + 1]
-        draws = chunk.draws and offset == chunk.length - 1
-        yield chunk._replace(start=chunk.start + offset, length=1, tokens=tokens, draws=draws)
-
-
-def _first_rows(chunks: Sequence[Chunk], decode_rows: int) -> Iterator[int]:
-    row = 0
-    for chunk in chunks:
-        if chunk.length > 1:
-            row = max(row, decode_rows)
-        yield row
-        row += chunk.length
+def _ladder(steps: Sequence[int], top: int) -> list[int]:
+    return [*(step for step in steps if step < top), top]

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import replace
+from dataclasses import fields, replace
 from importlib import metadata
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from fp8_server.engine.options import EngineInfo, EngineOptions
 from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.run.memory import CacheSize, size_cache
 from fp8_server.engine.run.runner import Runner, running_on
-from fp8_server.engine.run.warm_up import warm_up
+from fp8_server.engine.run.warm_up import measure_working_bytes, warm_up
 from fp8_server.engine.schedule.cache import CacheManager
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.scheduler import Scheduler
@@ -101,14 +101,21 @@ def _start_rank(options: EngineOptions) -> _Rank:
         step_context = max(context, LEAST_STEP_CONTEXT) + CONTEXT_MULTIPLE
         limits = StepLimits(options.max_batch_size, options.max_batch_prefill_tokens, step_context)
         storage = Storage(device, dtype, fp8_cache, model.shard)
-        size = size_cache(decoder, unit_bytes(architecture.states(), storage, kv_scales), options, limits, context)
+        sizes = unit_bytes(architecture.states(), storage, kv_scales)
+        with_graphs = device.type == "cuda" and not options.enforce_eager and (group is None or group.can_be_recorded)
+        working_bytes = 0
+        if device.type == "cuda":
+            tiny = Caches(architecture.states(), dict.fromkeys(sizes, 1), storage, kv_scales)
+            working_bytes = measure_working_bytes(Runner(decoder, tiny, limits.sequences), limits, context, with_graphs)
+            del tiny
+        size = size_cache(device, sizes, options, limits, context, working_bytes)
         if group:
             size = CacheSize({kind: group.least(count) for kind, count in size.units.items()}, group.least(size.tokens))
         context = min(context, size.tokens)
         caches = Caches(architecture.states(), size.units, storage, kv_scales)
         runner = Runner(decoder, caches, limits.sequences, group.announce if group and leads else None)
-        if device.type == "cuda" and not options.enforce_eager and (group is None or group.can_be_recorded):
-            runner.capture_graphs(context)
+        if with_graphs:
+            runner.capture_graphs(limits, context)
         if device.type == "cuda" and leads:
             warm_up(runner, limits, context)
     log(
@@ -144,13 +151,15 @@ def _longest_context(options: EngineOptions, models_own: int) -> int:
 
 def _facts_to_share(options: EngineOptions, plan: LoadPlan, dtype: torch.dtype, fp8_cache: bool) -> dict[str, object]:
     """Under torchrun each machine has its own flags and files, and ranks that differ would add up nonsense."""
-    limits = ("weight_only", "max_total_tokens", "max_batch_total_tokens", "max_batch_size")
+    # The others are compared as they were resolved, or are each machine's own.
+    local = ("model_id", "revision", "hub_cache", "device", "dtype", "quantize", "kv_cache_dtype", "rendezvous")
+    shared = [field.name for field in fields(options) if field.name not in (*local, "cuda_memory_fraction")]
     return {
         "the version of fp8-server": metadata.version("fp8-server"),
         "the checkpoint or --quantize": plan.fingerprint(),
         "--dtype": dtype,
         "--kv-cache-dtype": fp8_cache,
-        **{f"--{name.replace('_', '-')}": getattr(options, name) for name in limits},
+        **{f"--{name.replace('_', '-')}": getattr(options, name) for name in shared},
     }
 
 

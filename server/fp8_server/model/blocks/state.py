@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8.ops.attention.batch import AttentionBatch, Span, attention_tables
+from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache, page_bytes
 from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache, recurrent_tables
 from fp8_loaders.weights import KvScales
@@ -40,7 +40,7 @@ class State(Protocol):
 
     def allocate(self, units: int, storage: Storage, scales: KvScales | None) -> Any: ...
 
-    def tables(self, spans: Sequence[Span], decode_rows: int, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
+    def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
         """What this kind's kernels must know of a step. Any `pages` join other kinds', at `pages_from`."""
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> Any:
@@ -96,8 +96,8 @@ class KvState:
         stored = (scales.key, scales.value) if scales else None
         return KvCache.allocate(*shape, storage.dtype, storage.device, fp8=storage.fp8, stored_scales=stored)
 
-    def tables(self, spans: Sequence[Span], decode_rows: int, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
-        return attention_tables(spans, decode_rows, len(self.heads.units_of(shard)), self.kind.window, pages_from)
+    def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
+        return attention_tables(spans, room, len(self.heads.units_of(shard)), self.kind.window, pages_from)
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> AttentionBatch:
         return AttentionBatch(spans, self.kind.window, **tables, pages=pages)
@@ -134,8 +134,8 @@ class RecurrentState:
             torch.empty((units, self.convolution_width, channels), dtype=storage.dtype, device=storage.device),
         )
 
-    def tables(self, spans: Sequence[Span], decode_rows: int, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
-        return recurrent_tables(spans, decode_rows)
+    def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
+        return recurrent_tables(spans, room)
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> RecurrentBatch:
         return RecurrentBatch(spans, **tables)

@@ -1,4 +1,6 @@
 import gc
+import json
+import shutil
 import warnings
 from dataclasses import replace
 from itertools import pairwise
@@ -11,6 +13,8 @@ from checkpoints import CHECKPOINTS, EXPERT_NAMES, FAMILY_NAMES, expected
 from fp8_server import LLM
 from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.options import EngineOptions
+from fp8_server.engine.run.warm_up import EVERY_RULE, measure_working_bytes, warm_up
+from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.workers.start import start_engine
 from numerics import ON_GPU
 
@@ -91,6 +95,48 @@ def test_prompt_logprobs_are_whole_on_a_cached_prefix_and_across_chunks():
     assert [entry.chosen for entry in first.prompt_logprobs] == pytest.approx(wanted, abs=1e-4)
     assert [entry.top[0][0] for entry in first.prompt_logprobs] == logprobs[:-1].argmax(1).tolist()
     assert first.logprobs.top == [(first.id, first.logprobs.chosen)]
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_choices_that_share_a_prompt_get_its_logprobs_even_if_the_first_is_aborted(prefix_caching):
+    engine = start_engine(replace(EXACT, max_batch_prefill_tokens=24, prefix_caching=prefix_caching))
+    wanted = engine.logits(TEXT).log_softmax(1)[range(len(TEXT) - 1), TEXT[1:]].tolist()
+    requests = [Request(n, TEXT, 1, prompt_logprobs=0) for n in range(3)]
+    for request in requests:
+        engine.add(request)
+    engine.step()
+    engine.step()
+    engine.abort(0)
+
+    tokens = []
+    while engine.has_work:
+        tokens += engine.step().tokens
+
+    assert sorted(token.request_id for token in tokens) == [1, 2]
+    for token in tokens:
+        assert [entry.chosen for entry in token.prompt_logprobs] == pytest.approx(wanted, abs=1e-4)
+
+
+def test_the_rotary_table_follows_the_context_that_is_served(tmp_path):
+    folder = shutil.copytree(MODEL, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 10**7}))
+
+    engine = start_engine(replace(EXACT, model_id=str(folder), max_batch_total_tokens=256))
+
+    assert len(engine._runner.decoder._for_all_rows[0].module._rotary.table) == 256
+
+
+@pytest.mark.parametrize("name", ["ct-dynamic-ignore", "families/qwen3_5_moe"])
+@pytest.mark.parametrize("sequences", [1, 3])
+def test_warming_up_changes_no_later_reply(name, sequences):
+    engine = start_engine(replace(EXACT, model_id=str(CHECKPOINTS / name), max_batch_size=sequences))
+    before = engine.logits(TEXT[:9])
+
+    with torch.inference_mode():
+        warm_up(engine._runner, StepLimits(sequences, 20, 1000), 100)
+
+    assert torch.equal(engine.logits(TEXT[:9]), before)
 
 
 def test_eos_ends_a_request_unless_ignored_and_length_beats_it(engine):
@@ -229,9 +275,12 @@ def test_after_the_start_nothing_compiles_and_no_step_waits_for_the_device(name,
 
 
 @ON_GPU
-def test_a_few_prompt_tokens_join_the_decode_graph_and_give_what_prefill_gives(monkeypatch):
-    engine = start_engine(replace(ANYWHERE, weight_only=True))
-    wanted = engine.logits(TEXT).log_softmax(1)  # This also caches the first page.
+@pytest.mark.parametrize("name", ["ct-dynamic-ignore", *FAMILY_NAMES])
+def test_prompts_beside_decoding_replay_a_graph_and_give_what_launching_each_kernel_gives(name, monkeypatch):
+    options = replace(ANYWHERE, model_id=str(CHECKPOINTS / name), weight_only=True)
+    wanted = start_engine(replace(options, enforce_eager=True)).logits(TEXT).log_softmax(1)
+    engine = start_engine(options)
+    run(engine, [Request(0, TEXT[:40], 1)])  # Caches the first page.
     monkeypatch.setattr(engine._runner, "_forward", None)  # Only steps outside a graph call it.
     lengths = [64, 1, 40, 9]
 
@@ -252,3 +301,19 @@ def test_closing_returns_the_memory():
         assert torch.cuda.memory_allocated() > before + 10**9
 
     assert torch.cuda.memory_allocated() < before + 10**6
+
+
+@ON_GPU
+@pytest.mark.parametrize("name", ["ct-dynamic-ignore", *FAMILY_NAMES])
+def test_the_largest_real_steps_take_no_more_memory_than_was_measured(name, monkeypatch):
+    monkeypatch.setattr("fp8_server.engine.run.warm_up.UNSEEN_BYTES", 0)
+    engine = start_engine(replace(ANYWHERE, model_id=str(CHECKPOINTS / name), enforce_eager=True))
+    context = engine.info.max_total_tokens
+    with torch.inference_mode():
+        measured = measure_working_bytes(engine._runner, engine._scheduler._limits, context, with_graphs=False)
+    prompts = [[n % 250, n // 250, *TEXT * 9][: min(context - 3, 500)] for n in range(300)]
+    torch.cuda.reset_peak_memory_stats()
+
+    run(engine, [Request(n, each, 3, EVERY_RULE, logprobs=5, prompt_logprobs=1) for n, each in enumerate(prompts)])
+
+    assert measured / 4 < torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= measured

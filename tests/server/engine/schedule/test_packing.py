@@ -2,10 +2,13 @@
 
 from array import array
 
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from fp8_server.engine.schedule.packing import graph_sizes, pack
+from fp8.ops.attention.batch import Span, attention_tables
+from fp8.ops.recurrent.state import recurrent_tables
+from fp8_server.engine.schedule.limits import StepLimits
+from fp8_server.engine.schedule.packing import graph_rooms, pack
 from fp8_server.engine.schedule.plan import Chunk, StepPlan
 
 
@@ -21,31 +24,52 @@ def plans(draw):
     return StepPlan(tuple(sorted(chunks, key=lambda chunk: chunk.length > 1)))
 
 
-@given(plans(), st.sampled_from([[], graph_sizes(9), graph_sizes(100)]))
-def test_every_token_gets_one_row_and_the_wanted_rows_are_the_right_tokens(plan, sizes):
-    packing = pack(plan, sizes)
+def rooms_for(sequences, prefill_tokens=8192):
+    return graph_rooms(StepLimits(sequences, prefill_tokens, 10**6))
+
+
+@given(plans(), st.sampled_from([[], rooms_for(9, 99), rooms_for(100)]))
+def test_every_token_gets_one_row_and_the_wanted_rows_are_the_right_tokens(plan, rooms):
+    packing = pack(plan, rooms)
 
     rows = {}
-    for first, chunk in zip(packing.first_rows, packing.chunks, strict=True):
-        assert (first < packing.decode_rows) == (chunk.length == 1)
-        assert chunk.tokens[0] == 1000 * chunk.places[0][0] + chunk.start
+    for first, chunk in zip(packing.first_rows, plan.chunks, strict=True):
+        assert chunk.length > 1 or first < packing.room.decode_rows
+        assert chunk.length == 1 or packing.room.rows > packing.room.decode_rows
         rows |= dict(enumerate(chunk.tokens, first))
+    assert max(rows) < packing.room.rows
     assert sorted(rows.values()) == sorted(token for chunk in plan.chunks for token in chunk.tokens)
     assert [rows[row] for row in packing.drawing] == [chunk.tokens[-1] for chunk in plan.chunks if chunk.draws]
     scored = [chunk.tokens[position - chunk.start] for chunk in plan.chunks for position in chunk.scored]
     assert [rows[row] for row in packing.scoring] == scored
-    if packing.replayed:
-        assert packing.decode_rows == min(size for size in sizes if size >= len(rows))
 
 
-def test_a_few_prompt_tokens_join_a_graph_unless_they_are_scored_or_too_many():
-    def replayed(start, length, scored=range(0)):
-        return pack(StepPlan((Chunk(7, 1, ()), Chunk(start, length, (), True, scored))), graph_sizes(64)).replayed
+@given(plans(), st.sampled_from([rooms_for(9, 99), rooms_for(100)]), st.sampled_from([None, 40]))
+def test_a_replayed_steps_tables_have_the_shapes_that_its_graph_was_recorded_with(plan, rooms, window):
+    packing = pack(plan, rooms)
+    assume(packing.replayed)
 
-    assert replayed(0, 63)
-    assert not replayed(0, 64)
-    assert not replayed(0, 63, range(5))
-    assert not replayed(100_000, 63)
+    def shapes(chunks):
+        paged = [Span(chunk.start, chunk.length, array("i", [0] * 20)) for chunk in chunks]
+        slotted = [Span(chunk.start, chunk.length, array("i", [0, 1])) for chunk in chunks]
+        tables = attention_tables(paged, packing.room, 2, window) | recurrent_tables(slotted, packing.room)
+        return {name: table.shape for name, table in tables.items() if name != "pages"}
+
+    assert shapes(plan.chunks) == shapes([])
+
+
+def test_a_step_takes_the_smallest_graph_that_holds_its_rows_contexts_and_results():
+    def graph_rows(start, length, scored=range(0)):
+        packing = pack(StepPlan((Chunk(7, 1, (), True), Chunk(start, length, (), True, scored))), rooms_for(64))
+        return packing.room.rows if packing.replayed else None
+
+    assert graph_rows(9, 1) == 2
+    assert graph_rows(0, 63) == 64
+    assert graph_rows(0, 64) == 128
+    assert graph_rows(0, 2047) == 2048
+    assert graph_rows(0, 2048) is None
+    assert graph_rows(0, 100, range(99)) is None
+    assert graph_rows(100_000, 63) is None
 
 
 @given(plans())
