@@ -1,0 +1,1 @@
+"""What `bench` sends, and how it times the answers."""
