@@ -17,7 +17,8 @@ from fp8_server.api.http.server import prepare_process, tracing
 from fp8_server.api.http.service import Service
 from fp8_server.api.protocols import ROUTES
 from fp8_server.cli.secrets import tidy_hub_token
-from fp8_server.cli.serve import SetUp, ensure_writable_kernel_cache, set_up_from
+from fp8_server.cli.serve import ensure_writable_kernel_cache
+from fp8_server.cli.serving.set_up import SetUp, set_up_from
 from fp8_server.engine.workers.launch import engine_processes
 from fp8_server.text.vocabulary import Vocabulary
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fp8_server.cli.serve import set_up_from
+from fp8_server.cli.serving.set_up import set_up_from
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # Of Ray's use of pydantic.
     from fp8_server.replicas import build

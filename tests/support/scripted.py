@@ -167,9 +167,10 @@ def _logprobs(request, token_id, count):
 if __name__ == "__main__":
     import scripted  # Under its own name, which the engine's process can import.
     from fp8_server.cli import main, serve
+    from fp8_server.cli.serving import set_up
 
     serve.launch.process.load_engine = scripted.ScriptedEngine
-    serve.Settings = partial(serve.Settings, **json.loads(os.environ.get("SCRIPTED_SETTINGS", "{}")))
+    set_up.Settings = partial(set_up.Settings, **json.loads(os.environ.get("SCRIPTED_SETTINGS", "{}")))
     if sys.argv[1] == "launcher":
         del sys.argv[1]
         main.launcher()

@@ -11,8 +11,8 @@ import pytest
 from fp8_server import llm
 from fp8_server.api.http.settings import Settings
 from fp8_server.cli import flags
-from fp8_server.cli.serve import flag_reader, set_up_from
 from fp8_server.cli.serving import tgi_flags
+from fp8_server.cli.serving.set_up import flag_reader, set_up_from
 from fp8_server.engine.options import EngineOptions
 
 DOCS = Path(__file__).parents[3] / "docs"

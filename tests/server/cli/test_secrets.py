@@ -4,7 +4,7 @@ import os
 import pytest
 
 from fp8_server.cli import logs, secrets
-from fp8_server.cli.serve import set_up_from
+from fp8_server.cli.serving.set_up import set_up_from
 
 KEY = "s3cret-k3y"
 STORED = [KEY, f"{KEY}\n", f" {KEY}\r\n", f'"{KEY}"', f"'{KEY}'\n", f"\ufeff{KEY}"]

@@ -13,8 +13,10 @@ import pytest
 
 import scripted
 from fp8_server.cli import flags, logs
-from fp8_server.cli.serve import ensure_writable_kernel_cache, flag_reader, listening_address
+from fp8_server.cli.serve import ensure_writable_kernel_cache
 from fp8_server.cli.serving import tgi_flags
+from fp8_server.cli.serving.listener import listening_address
+from fp8_server.cli.serving.set_up import flag_reader
 from servers import wait_until
 
 
