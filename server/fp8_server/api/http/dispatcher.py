@@ -20,9 +20,8 @@ from fp8_server.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_DELTAS_PER_TURN = (
-    32  # A slow reader builds up a backlog, and writing all of it at once would stall every other stream.
-)
+# A slow reader builds up a backlog, and writing all of it at once would stall every other stream.
+_DELTAS_PER_TURN = 32
 
 
 class Generation:
@@ -127,6 +126,7 @@ class Dispatcher:
         self._live: dict[int, _Live] = {}
         self._last_tokens_at = 0.0
         self._queued: dict[int, int] = {}  # Prompt lengths of the jobs that have not started.
+        metrics.vllm.unstarted = self._queued
         self.closed_because: str | None = None
 
     def check_health(self) -> None:

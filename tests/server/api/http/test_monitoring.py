@@ -11,6 +11,7 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import prometheus_client
@@ -134,6 +135,22 @@ def test_the_gauges_that_routers_read_follow_the_engine(server):
     for connection in connections:
         connection.close()
     server.wait_for_metric("vllm:kv_cache_usage_perc", 0, **NAMED)
+
+
+def test_routers_see_the_queue_grow_while_the_engine_is_silent(server):
+    server.engine.suspend()
+    try:
+        with contextlib.closing(server.send("/v1/completions", {"prompt": "say(x)", "n": 3})):
+            server.wait_for_metric("vllm:num_requests_waiting", 3, **NAMED)
+        server.wait_for_metric("vllm:num_requests_waiting", 0, **NAMED)
+    finally:
+        server.engine.resume()
+
+
+def test_the_docs_name_each_of_vllms_metrics(server):
+    text = (Path(__file__).parents[4] / "docs/monitoring.md").read_text()
+    names = re.findall(r"^# TYPE vllm:(\w+)", server.request("/metrics").text, re.MULTILINE)
+    assert names and [name for name in names if f"`{name}" not in text] == []
 
 
 def test_our_histogram_reads_as_prometheus_clients_does():

@@ -1,6 +1,6 @@
 """Prometheus metrics under vLLM's names, which routers and its dashboards read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -20,6 +20,7 @@ class VllmMetrics:
         self._info = info
         self._labels = labels
         self._last = StepReport([], [], [], None, 0.0, running=0, waiting=0, held_tokens=0)
+        self.unstarted: Sized = ()  # An engine in a long step, or stuck, has not yet counted these as waiting.
         self._prompt_tokens = 0
         self._cached_tokens = 0
         self._generated_tokens = 0
@@ -62,8 +63,9 @@ class VllmMetrics:
     def _gauges(self) -> Iterator[Metric]:
         capacity = self._info.max_batch_total_tokens
         page = self._info.page_tokens
+        waiting = max(self._last.waiting, len(self.unstarted))
         yield GaugeMetricFamily("vllm:num_requests_running", "Sequences that are running", self._last.running)
-        yield GaugeMetricFamily("vllm:num_requests_waiting", "Sequences that wait for the engine", self._last.waiting)
+        yield GaugeMetricFamily("vllm:num_requests_waiting", "Sequences that wait for the engine", waiting)
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
             yield GaugeMetricFamily(name, "Share of the KV cache that is held", self._last.held_tokens / capacity)
         config = GaugeMetricFamily("vllm:cache_config_info", "The KV cache", labels=["block_size", "num_gpu_blocks"])
