@@ -222,3 +222,14 @@ def test_a_kernel_cache_that_cannot_be_written_is_replaced_with_a_warning(monkey
     ensure_writable_kernel_cache()
     assert Path(os.environ["TRITON_CACHE_DIR"]).parent == tmp_path
     assert "compiled anew" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_seed_repeats_the_samples_of_requests_that_have_none(launch_scripted):
+    def seeds(server):
+        body = {"inputs": "say(x)", "parameters": {"do_sample": True, "details": True}}
+        return [server.wait_until_ready().ok("/generate", body)["details"]["seed"] for _ in range(2)]
+
+    first, second = map(seeds, [launch_scripted("--seed", 0), launch_scripted("--seed", 0)])
+    assert first == second
+    assert first[0] != first[1]
