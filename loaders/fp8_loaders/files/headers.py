@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from fp8_loaders.errors import CheckpointError, Problems
 from fp8_loaders.files.folder import Folder
 from fp8_loaders.files.settings import LFS_POINTER, Settings, parse_json, read_json
@@ -29,6 +31,24 @@ class StoredTensor:
     file: str
     offset: int  # From the start of the file.
     nbytes: int
+    column_stride: int | None = None  # For a matrix that is stored transposed: the bytes from column to column.
+
+    @property
+    def end(self) -> int:
+        """In the file. Other tensors' bytes may lie between the columns of a transposed one."""
+        if self.column_stride is None:
+            return self.offset + self.nbytes
+        return self.offset + (self.shape[1] - 1) * self.column_stride + self.nbytes // self.shape[1]
+
+    def by_column(self, content: Any) -> np.ndarray:
+        """The bytes [columns, rows, bytes of a value] of a transposed one, in the file's `content` up to `end`."""
+        rows, cols = self.shape
+        size = self.nbytes // (rows * cols)
+        return np.ndarray((cols, rows, size), np.uint8, content, 0, (self.column_stride or 0, size, 1))
+
+    def values_in(self, content: memoryview) -> bytearray:
+        """Its values row after row, from the same `content`."""
+        return bytearray(content if self.column_stride is None else self.by_column(content).swapaxes(0, 1).tobytes())
 
 
 @dataclass(frozen=True, slots=True)

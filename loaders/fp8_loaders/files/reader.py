@@ -81,9 +81,11 @@ def read_into(folder: Folder, transfers: Sequence[Transfer], device: torch.devic
 def read_tensor(files: Folder, stored: StoredTensor) -> Tensor:
     """One tensor on the CPU, as it is stored."""
     files.fetch([stored.file])
-    raw = torch.empty(stored.nbytes, dtype=torch.uint8, device="cpu")
+    raw = torch.empty(stored.end - stored.offset, dtype=torch.uint8, device="cpu")
     with files.open(stored.file) as file:
         _read(file, stored.offset, raw.numpy().data)
+    if stored.column_stride:
+        raw = torch.frombuffer(stored.values_in(raw.numpy().data), dtype=torch.uint8)
     tensor = raw.view(FP8_CODES.get(stored.dtype) or FLOATS[stored.dtype]).view(stored.shape)
     if stored.dtype in FP8_CODES and holds_nan(tensor):
         raise nan_error(stored.name)
@@ -93,10 +95,10 @@ def read_tensor(files: Folder, stored: StoredTensor) -> Tensor:
 def _pieces(transfer: Transfer) -> Iterator[_Piece]:
     stored = transfer.stored
     step = PIECE_BYTES
-    if transfer.row_scales is not None or transfer.columns:
+    if transfer.row_scales is not None or transfer.columns or stored.column_stride:
         row_bytes = stored.nbytes // stored.shape[0]
         step = max(1, step // row_bytes) * row_bytes
-    unchanged = transfer.target.dtype == transfer.stored_dtype and not transfer.columns
+    unchanged = transfer.target.dtype == transfer.stored_dtype and not (transfer.columns or stored.column_stride)
     target = transfer.target.view(-1).view(torch.uint8) if unchanged else None
     for start in range(0, stored.nbytes, step):
         stop = min(start + step, stored.nbytes)
@@ -124,8 +126,11 @@ def _read_pieces(
                 file = files[transfer.stored.file]
                 size = piece.stop - piece.start
                 # A row's computed scale depends on all of it, so a row that is quantized here is read whole.
-                if transfer.columns and transfer.row_scales is None:
-                    size = _read_columns(file, piece, transfer.columns, memory)
+                columns = transfer.columns if transfer.row_scales is None else None
+                if transfer.stored.column_stride:
+                    size = _read_transposed(file, piece, columns or range(transfer.stored.shape[1]), memory)
+                elif columns:
+                    size = _read_columns(file, piece, columns, memory)
                 else:
                     _read(file, transfer.stored.offset + piece.start, memory[:size])
                 raw = buffer if size == buffer_bytes else buffer[:size]
@@ -141,6 +146,8 @@ def _read_pieces(
 def _convert(piece: _Piece, values: Tensor) -> None:
     transfer = piece.transfer
     columns = transfer.columns
+    if transfer.stored.column_stride:
+        values = values.view(-1, piece.rows.stop - piece.rows.start).T.flatten()
     if transfer.row_scales is not None:
         codes, scales = fp8_quantize(values.view(-1, transfer.stored.shape[1]), granularity="row")
         transfer.row_scales[piece.rows].copy_(scales)
@@ -167,11 +174,25 @@ def _read_columns(file: FileIO, piece: _Piece, columns: range, into: memoryview)
     """Returns the bytes read. Mapped after all, since a read for each row would take millions of system calls."""
     size = piece.transfer.stored_dtype.itemsize
     rows = piece.rows.stop - piece.rows.start
+    mapped = _mapped(file, piece.transfer.stored.offset + piece.start, piece.stop - piece.start)
+    return _copy(mapped.reshape(rows, -1)[:, columns.start * size : columns.stop * size], into)
+
+
+def _read_transposed(file: FileIO, piece: _Piece, columns: range, into: memoryview) -> int:
+    """Leaves the piece transposed, since a GPU turns it far faster."""
+    stored = piece.transfer.stored
+    mapped = _mapped(file, stored.offset, stored.end - stored.offset)
+    return _copy(stored.by_column(mapped)[columns.start : columns.stop, piece.rows], into)
+
+
+def _mapped(file: FileIO, offset: int, size: int) -> np.ndarray:
     try:
-        mapped = np.memmap(file, np.uint8, "r", piece.transfer.stored.offset + piece.start, piece.stop - piece.start)
+        return np.memmap(file, np.uint8, "r", offset, size)
     except (OSError, ValueError) as error:
         raise _unreadable(file.name, error) from None
-    kept = mapped.reshape(rows, -1)[:, columns.start * size : columns.stop * size]
+
+
+def _copy(kept: np.ndarray, into: memoryview) -> int:
     np.frombuffer(into, np.uint8, kept.size).reshape(kept.shape)[:] = kept
     return kept.size
 

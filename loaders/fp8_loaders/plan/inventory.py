@@ -68,17 +68,17 @@ def _read_together(files: Folder, tensors: list[StoredTensor]) -> dict[str, byte
     runs: list[list[StoredTensor]] = []
     for tensor in sorted(tensors, key=lambda tensor: (tensor.file, tensor.offset)):
         last = runs[-1][-1] if runs else None
-        if last and last.file == tensor.file and tensor.offset - last.offset - last.nbytes <= _LARGEST_GAP:
+        if last and last.file == tensor.file and tensor.offset - last.end <= _LARGEST_GAP:
             runs[-1].append(tensor)
         else:
             runs.append([tensor])
 
     def read(run: list[StoredTensor]) -> dict[str, bytearray]:
-        start, length = run[0].offset, run[-1].offset + run[-1].nbytes - run[0].offset
+        start, length = run[0].offset, max(tensor.end for tensor in run) - run[0].offset
         content = memoryview(files.read(run[0].file, start, length)[0])
         if len(content) != length:
             raise CheckpointError(f"{files.describe(run[0].file)} changed while it was read. Try again.")
-        return {t.name: bytearray(content[t.offset - start : t.offset - start + t.nbytes]) for t in run}
+        return {t.name: t.values_in(content[t.offset - start : t.end - start]) for t in run}
 
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
         return {name: content for part in pool.map(read, runs) for name, content in part.items()}

@@ -108,7 +108,7 @@ def plan_load(
         )
     unused = _unused(headers.tensors, layout)
     used = {name: tensor for name, tensor in headers.tensors.items() if name not in unused}
-    respelled, aliases = respell(used, layout.renames, dialect)
+    respelled, aliases = respell(used, layout, dialect)
     dialect = replace(dialect, aliases=aliases)
     inventory = Inventory(checkpoint.files, respelled)
     inventory.skipped |= unused

@@ -7,29 +7,31 @@ from dataclasses import replace
 from fp8_loaders.dialects.description import Dialect
 from fp8_loaders.errors import CheckpointError, Problems
 from fp8_loaders.files.headers import StoredTensor
+from fp8_loaders.plan.layout import ModelLayout
 
 _STACK = re.compile(r"(?P<parent>.+\.experts)\.(?P<stack>gate_up|down)_proj([._](?P<role>\w+))?")
 _ROLES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 _MOST_EXPERTS = 4096
+_Rules = list[tuple[re.Pattern[str], str]]
 
 
 def respell(
-    tensors: Mapping[str, StoredTensor], renames: Mapping[str, str], dialect: Dialect
+    tensors: Mapping[str, StoredTensor], layout: ModelLayout, dialect: Dialect
 ) -> tuple[dict[str, StoredTensor], dict[str, tuple[str, ...]]]:
     """The same bytes, with stacks taken apart and under the layout's names; and each module's other names."""
+    renames = layout.renames
     respelled: dict[str, StoredTensor] = {}
     aliases: dict[str, tuple[str, ...]] = {}
     rules = [(re.compile(pattern), replacement) for pattern, replacement in renames.items()]
+    transposed = _transposed_stacks(tensors, layout, rules)
     # Exporters may name a module in the config as transformers holds it, and store it under its original name.
     inverses = [(name, plain) for pattern, name in renames.items() if re.escape(plain := _plain(pattern)) == pattern]
     problems = Problems()
     for stored in tensors.values():
         with problems.gather():
             stack = _STACK.fullmatch(stored.name)
-            for tensor in _unstacked(stored, stack, dialect):
-                name = tensor.name
-                for pattern, replacement in rules:
-                    name = pattern.sub(replacement, name)
+            for tensor in _unstacked(stored, stack, dialect, transposed):
+                name = _renamed(tensor.name, rules)
                 if name in respelled:
                     raise CheckpointError(f"{name} is stored twice, once as {stored.name}. Export the model again.")
                 respelled[name] = tensor if name == tensor.name else replace(tensor, name=name)
@@ -37,6 +39,28 @@ def respell(
                     aliases[_module(name)] = _aliases(name, tensor.name, inverses, stack)
     problems.raise_any()
     return respelled, aliases
+
+
+def _renamed(name: str, rules: _Rules) -> str:
+    for pattern, replacement in rules:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def _transposed_stacks(tensors: Mapping[str, StoredTensor], layout: ModelLayout, rules: _Rules) -> set[str]:
+    """The modules whose stacks are [experts, in, out]. If one of the two stacks is square, the other tells."""
+    slots = {f"{slot.module}.weight": slot for group in layout.linears.values() for slot in group if slot.expert == 0}
+    found = set()
+    for name, tensor in tensors.items():
+        stack = _STACK.fullmatch(name)
+        if stack is None or stack["role"] not in (None, "weight"):
+            continue
+        if down := slots.get(_renamed(f"{stack['parent']}.0.down_proj.weight", rules)):
+            hidden, inner = down.out_features, down.in_features
+            shape = (hidden, inner) if stack["stack"] == "down" else (2 * inner, hidden)
+            if tensor.shape[1:] == shape[::-1] != shape:
+                found.add(stack["parent"])
+    return found
 
 
 def _aliases(name: str, stored: str, inverses: list[tuple[str, str]], stack: re.Match[str] | None) -> tuple[str, ...]:
@@ -58,17 +82,22 @@ def _module(tensor: str) -> str:
 def rows_of(tensor: StoredTensor, rows: range) -> StoredTensor:
     """A slice along the first axis."""
     row_bytes = tensor.nbytes // tensor.shape[0]
-    offset, shape = tensor.offset + rows.start * row_bytes, (len(rows), *tensor.shape[1:])
+    row_stride = row_bytes // tensor.shape[1] if tensor.column_stride else row_bytes
+    offset, shape = tensor.offset + rows.start * row_stride, (len(rows), *tensor.shape[1:])
     return replace(tensor, shape=shape, offset=offset, nbytes=len(rows) * row_bytes)
 
 
-def _unstacked(stack: StoredTensor, match: re.Match[str] | None, dialect: Dialect) -> Iterator[StoredTensor]:
+def _unstacked(
+    stack: StoredTensor, match: re.Match[str] | None, dialect: Dialect, transposed: set[str]
+) -> Iterator[StoredTensor]:
     if match is None or not stack.shape or not 0 < stack.shape[0] <= _MOST_EXPERTS:
         yield stack
         return
     role = _ROLES.get(match["role"], match["role"])
     for index in range(stack.shape[0]):
         expert, module = replace(rows_of(stack, range(index, index + 1)), shape=stack.shape[1:]), match["parent"]
+        if module in transposed and len(expert.shape) == 2 and expert.nbytes:
+            expert = replace(expert, shape=expert.shape[::-1], column_stride=expert.nbytes // expert.shape[0])
         parts = (
             {"down": expert} if match["stack"] == "down" else dict(zip(("gate", "up"), _halves(expert), strict=True))
         )

@@ -8,9 +8,14 @@ import torch
 
 from checkpoints import CHECKPOINTS, EXPERT_NAMES, FULL_LIMIT, WEIGHT_ONLY_LIMIT, expected, relative_error
 from exports import Draft, draft_of, random_model
+from fp8_loaders.files import reader
+from fp8_loaders.files.checkpoint import open_checkpoint
+from fp8_loaders.load import load_weights
 from fp8_server import LLM
 from fp8_server.cli.inspect import inspect
 from fp8_server.engine.options import EngineOptions
+from fp8_server.model.blocks.weights import Shard
+from fp8_server.model.planning import plan_model, shard_model
 from fp8_server.quality.evaluation import EvaluateOptions, evaluate_checkpoint
 from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
 from fp8_server.quality.windows import TextSample
@@ -79,6 +84,24 @@ def stacked(name):
 @pytest.mark.parametrize("name", [STATIC, BLOCK])
 def test_stacked_tensors_load_as_those_of_single_experts_do(tmp_path, name):
     assert torch.equal(logits(stacked(name).save(tmp_path / "stacked")), logits(CHECKPOINTS / name))
+
+
+def transposed(draft):
+    """Qwen3-VL and Llama 4 store each expert's matrices, and their scales, as [in, out]."""
+    draft.tensors = {name: each.mT if each.ndim == 3 else each for name, each in draft.tensors.items()}
+    return draft
+
+
+@pytest.mark.parametrize("name", [STATIC, BLOCK])
+def test_transposed_stacks_load_alike_whole_in_small_pieces_and_by_rank(tmp_path, monkeypatch, name):
+    folders = stacked(name).save(tmp_path / "stacked"), transposed(stacked(name)).save(tmp_path / "transposed")
+    monkeypatch.setattr(reader, "PIECE_BYTES", 5000)
+
+    assert torch.equal(*map(logits, folders))
+    plans = (shard_model(plan_model(open_checkpoint(folder)), Shard(1, 2)).plan for folder in folders)
+    wanted, actual = (load_weights(plan, torch.device("cpu"), torch.float32).linears for plan in plans)
+    for group in ("model.layers.0.gate_up", "model.layers.0.down"):
+        assert torch.equal(actual[group][0].weight.dequantize(), wanted[group][0].weight.dequantize())
 
 
 def test_a_stack_whose_halves_meet_inside_a_block_is_refused(tmp_path):
