@@ -36,19 +36,24 @@ class RoutingRule:
         return self.experts + bool(self.shared)
 
 
-def route(logits: Product, rule: RoutingRule, zeros: Tensor, correction: Tensor | None = None) -> Routing:
+def route(
+    logits: Product, rule: RoutingRule, zeros: Tensor, correction: Tensor | None = None, gains: Tensor | None = None
+) -> Routing:
     """Each token's experts with the largest shares, weighted by those. `zeros`, int32 [stacked experts], are used up.
 
     A `correction`, float32 [experts], is added to the shares for the choice, but not for the weights.
+    `gains`, of the same shape, multiply the finished weights.
     """
     if not logits.parts.is_cuda:
-        return route_torch(logits, rule, correction)
+        return route_torch(logits, rule, correction, gains)
     from fp8.ops.routing import kernel
 
-    return kernel.route(logits, rule, zeros, correction)
+    return kernel.route(logits, rule, zeros, correction, gains)
 
 
-def route_torch(logits: Product, rule: RoutingRule, correction: Tensor | None = None) -> Routing:
+def route_torch(
+    logits: Product, rule: RoutingRule, correction: Tensor | None = None, gains: Tensor | None = None
+) -> Routing:
     scores = logits.finish(torch.float32)
     shares = scores[:, : rule.experts].sigmoid() if rule.sigmoid else scores[:, : rule.experts].softmax(1)
     merits = shares if correction is None else shares + correction
@@ -60,7 +65,7 @@ def route_torch(logits: Product, rule: RoutingRule, correction: Tensor | None = 
     weights = shares.gather(1, experts)
     if rule.renormalize:
         weights /= weights.sum(1, keepdim=True) + LEAST_TOTAL
-    weights *= rule.scale
+    weights *= rule.scale if gains is None else rule.scale * gains[experts]
     if rule.shared:
         weight = scores[:, -1:].sigmoid() if rule.shared == Shared.GATED else torch.ones_like(scores[:, :1])
         weights = torch.cat((weights, weight), dim=1)

@@ -35,7 +35,9 @@ class _Rule(NamedTuple):
     GATED: tl.constexpr
 
 
-def route(logits: Product, rule: RoutingRule, zeros: Tensor, correction: Tensor | None = None) -> Routing:
+def route(
+    logits: Product, rule: RoutingRule, zeros: Tensor, correction: Tensor | None = None, gains: Tensor | None = None
+) -> Routing:
     tokens, device = logits.shape[0], logits.parts.device
     choices = rule.choices + bool(rule.shared)
     routing = Routing(
@@ -50,7 +52,9 @@ def route(logits: Product, rule: RoutingRule, zeros: Tensor, correction: Tensor 
     counts = (rule.kept_groups, rule.choices, power_of_two_above(choices))
     weighting = (rule.sigmoid, rule.renormalize, rule.scale, bool(rule.shared), rule.shared == Shared.GATED)
     constants = _Rule(*map(tl.constexpr, (*sizes, *counts, *weighting)))
-    _route_kernel[(tokens,)](source_of(logits), correction, *routing, constants, num_warps=1, **launch_options(device))
+    _route_kernel[(tokens,)](
+        source_of(logits), correction, gains, *routing, constants, num_warps=1, **launch_options(device)
+    )
     return routing
 
 
@@ -58,6 +62,7 @@ def route(logits: Product, rule: RoutingRule, zeros: Tensor, correction: Tensor 
 def _route_kernel(
     logits: Source,
     correction: tl.tensor,
+    gains: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     counts: tl.tensor,
@@ -95,6 +100,8 @@ def _route_kernel(
         chosen_shares /= tl.sum(chosen_shares) + _LEAST_TOTAL
     chosen_shares *= rule.SCALE
     real = choices < rule.CHOICES
+    if gains is not None:
+        chosen_shares *= tl.load(gains + chosen, real, 0.0)
     if rule.SHARED:
         chosen = tl.where(real, chosen, rule.EXPERTS)
         chosen_shares = tl.where(real, chosen_shares, shared_weight)

@@ -29,9 +29,9 @@ SCHEMES = {
 }
 
 
-def route(logits, rule, correction=None):
+def route(logits, rule, correction=None, gains=None):
     zeros = torch.zeros(rule.stacked_experts, dtype=torch.int32, device=logits.parts.device)
-    return routing_kernel.route(logits, rule, zeros, correction)
+    return routing_kernel.route(logits, rule, zeros, correction, gains)
 
 
 def routed(tokens, experts, choices, device):
@@ -63,6 +63,16 @@ def test_routing_matches_the_reference_and_lists_every_pair_once(experts, choice
     torch.testing.assert_close(routing.weights, wanted.weights)
     for expert, (count, members) in enumerate(zip(routing.counts, routing.members, strict=True)):
         assert sorted(members[:count].tolist()) == (wanted.experts.flatten() == expert).nonzero()[:, 0].tolist()
+
+
+def test_each_experts_gain_multiplies_its_renormalized_weight_and_leaves_the_choice_alone(device):
+    logits, gains = Product(randn(1, 7, 12).to(device)), randn(12, seed=1).to(device)
+    rule = RoutingRule(12, 3, True)
+    plain = route_torch(logits, rule)
+
+    for routing in (route(logits, rule, gains=gains), route_torch(logits, rule, gains=gains)):
+        assert torch.equal(routing.experts, plain.experts)
+        torch.testing.assert_close(routing.weights, plain.weights * gains[plain.experts])
 
 
 @pytest.mark.parametrize("sigmoid", [True, False])
