@@ -9,11 +9,12 @@ from fp8_loaders.files.settings import Settings
 
 NAME = "compressed-tensors"
 _FORMATS = ("float-quantized", "naive-quantized", "mixed-precision", "dense")
+_MERGED = ("weight_input", "weight_output")
 
 
 def describe(config: Settings) -> Dialect:
-    if config.get("transform_config"):
-        raise config.refuse("transform_config", "Rotations are not supported. Use an export without transforms.")
+    for rotation in config.section("transform_config").section("config_groups").sections().values():
+        _require_merged(rotation)
     if (sparsity := config.section("sparsity_config")).text("format", "dense") != "dense":
         raise sparsity.refuse("format", "Sparse storage is not supported. Export with dense weights.")
     if kv_cache := config.section("kv_cache_scheme"):
@@ -32,6 +33,13 @@ def describe(config: Settings) -> Dialect:
     schemes = tuple((_pattern(target), by_target[target]) for target in order)
     dynamic = bool(kv_cache.get("dynamic"))
     return Dialect(NAME, schemes, config.texts("ignore"), bool(kv_cache) and not dynamic, dynamic_kv_scales=dynamic)
+
+
+def _require_merged(rotation: Settings) -> None:
+    """A rotation of weights is part of their stored values, and leaves nothing to compute."""
+    uses = rotation.get("apply")
+    if not isinstance(uses, list) or not all(isinstance(use, dict) and use.get("location") in _MERGED for use in uses):
+        raise rotation.refuse("apply", "Rotations of activations are not supported. Export with those of weights only.")
 
 
 def _pattern(target: str) -> re.Pattern[str]:

@@ -97,6 +97,7 @@ def test_a_compressed_tensors_group_may_target_attention(tmp_path):
         ("ct-static", f"{GROUP}/targets", ["re:("], "not a regular expression"),
         ("ct-static", "format", "pack-quantized", "pack-quantized"),
         ("ct-static", "transform_config", {"config_groups": {"R1": {}}}, "Rotations"),
+        ("ct-static", "transform_config", {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}, "Rotations"),
         ("ct-static", "sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
         ("ct-static-kv", "kv_cache_scheme/type", "int", "kv_cache_scheme is int8"),
         ("modelopt-static-kv", "quant_algo", "NVFP4", "NVFP4"),
@@ -115,6 +116,14 @@ def test_another_scheme_is_refused_by_name(tmp_path, fixture, path, value, named
     put(draft.quantization, path.split("/"), value)
 
     assert named in refusal(draft.save(tmp_path))
+
+
+def test_rotations_that_are_merged_into_the_weights_are_accepted(tmp_path):
+    draft = Draft("ct-static")
+    uses = [{"location": "weight_output", "targets": ["re:.*o_proj"]}, {"location": "weight_input", "inverse": True}]
+    draft.quantization["transform_config"] = {"config_groups": {"R1": {"type": "hadamard", "apply": uses}}}
+
+    assert plan_of(draft.save(tmp_path)).warnings == ()
 
 
 def test_fp8_over_4_bit_experts_is_refused(tmp_path):
