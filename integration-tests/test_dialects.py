@@ -29,7 +29,7 @@ def test_a_dialect_served_by_hub_id_gives_its_exporters_logprobs(start_server, t
             # AutoFP8 stores a KV scale that its own forward pass does not apply.
             *("--kv-cache-dtype", "model" if name == "autofp8-static-kv" else "auto"),
             *("--max-batch-total-tokens", 1024, "--max-batch-size", 2),
-            env={"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_secret"},
+            env=hub.environment | {"HF_HUB_CACHE": str(tmp_path), "HF_TOKEN": "hf_secret"},
         )
     ids, logits = expected(name)["input_ids"], expected(name)["logits"][:-1].float()
 

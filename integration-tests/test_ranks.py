@@ -88,3 +88,12 @@ def test_nodes_that_differ_refuse_to_start(node):
     for each in nodes:
         assert each.exit_status() == 1
         assert "The ranks differ in the checkpoint or --quantize, --dtype." in each.log
+
+
+@pytest.mark.slow
+def test_nodes_that_would_round_or_step_differently_refuse_to_start(node):
+    nodes = node(0), node(1, "--backend", "reference", "--max-batch-prefill-tokens", 48)
+
+    for each in nodes:
+        assert each.exit_status() == 1
+        assert "The ranks differ in --backend, --max-batch-prefill-tokens." in each.log

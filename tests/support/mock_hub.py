@@ -3,11 +3,15 @@
 import hashlib
 import json
 import re
+import socket
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import close_session, constants
 
 TOKEN_VARIABLES = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 REPO = "acme/tiny"
@@ -25,6 +29,7 @@ class MockHub:
         self.revisions = {}  # (repo, branch or commit) -> (commit, folder)
         self.tokens = {}  # Gated repo -> the token that opens it.
         self.downloads = []
+        self.strays = []  # Other addresses that a client asked for.
         self.honours_ranges = True
         self.interfere = lambda path: None  # May return a status, headers and a body to answer with instead.
         self.has_blocked_xet = False
@@ -38,6 +43,15 @@ class MockHub:
 
     def __exit__(self, *_):
         self.stop()
+        assert not self.strays, f"A client tried to reach {self.strays}."
+
+    @property
+    def environment(self):
+        """For any client, even in another process or language. As its proxy, this hub refuses all other addresses."""
+        proxies = {f"{scheme}_proxy": self.url for scheme in ("http", "https", "all")} | {"no_proxy": "127.0.0.1"}
+        quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_XET_TELEMETRY_ENABLED": "0"}
+        upper = {name.upper(): value for name, value in proxies.items()}
+        return {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0"} | proxies | upper | quiet
 
     def stop(self):
         self._server.shutdown()
@@ -55,6 +69,33 @@ class MockHub:
         return {download.file for download in self.downloads if not download.ranged}
 
 
+@contextmanager
+def only_hub(folder):
+    """A hub for a client in this process, which gets an empty cache in `folder`, no token and no other network."""
+    resolve = socket.getaddrinfo
+
+    def guarded(host, port, *args, **kwargs):
+        if f"http://{host}:{port}" != hub.url:
+            pytest.fail(f"The client tried to reach {host}:{port}.")
+        return resolve(host, port, *args, **kwargs)
+
+    with MockHub() as hub, pytest.MonkeyPatch.context() as patch:
+        for variable in TOKEN_VARIABLES:
+            patch.delenv(variable, raising=False)
+        for variable, value in hub.environment.items():
+            patch.setenv(variable, value)
+        patch.setattr(constants, "HF_HUB_CACHE", str(folder / "cache"))
+        patch.setattr(constants, "HF_TOKEN_PATH", str(folder / "token"))
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        patch.setattr(socket, "getaddrinfo", guarded)
+        close_session()  # A session keeps the proxies that it began with.
+        try:
+            yield hub
+        finally:
+            close_session()
+
+
 def _lfs(path):
     if path.suffix != ".safetensors":
         return {}
@@ -63,7 +104,13 @@ def _lfs(path):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_CONNECT(self):
+        self.server.hub.strays.append(self.path)
+        self._reply(502, {})
+
     def do_GET(self):
+        if urlsplit(self.path).netloc:
+            return self.do_CONNECT()
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         if reply := hub.interfere(path):
             return self._reply(*reply)

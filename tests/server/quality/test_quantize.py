@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -22,7 +21,7 @@ from fp8_server.quality import layerwise
 from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
 from fp8_server.quality.windows import TextSample
 from loading import plan_of, raw
-from mock_hub import MockHub
+from mock_hub import only_hub
 from quality import BASE, PROSE, activations, command, quantization_of, quantized, stored, text_file
 from variants import VARIANTS
 
@@ -320,17 +319,13 @@ def test_only_a_layer_or_a_shard_is_held_at_a_time(tmp_path, monkeypatch):
     assert served_logits(out).isfinite().all()
 
 
-def test_a_hub_model_brings_its_licence_but_no_code(tmp_path, monkeypatch):
+def test_a_hub_model_brings_its_licence_but_no_code(tmp_path):
     draft = Draft()
     draft.config["auto_map"] = {"AutoModel": "modeling.Model"}
     source = draft.save(tmp_path / "source", shards=2)
     for name in ("LICENSE", "merges.txt", "modeling.py"):
         (source / name).write_text(name)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    with MockHub() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    with only_hub(tmp_path) as hub:
         hub.add("acme/tiny", source, revision="v2")
         result = command("quantize", "acme/tiny", tmp_path / "out", "--scheme", "dynamic", "--revision", "v2")
 
