@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from fp8_server.text.conversation import Message
+from fp8_server.text.conversation import Conversation
 from fp8_server.text.errors import ChatTemplateError
-from fp8_server.text.templates import ChatTemplates
+from fp8_server.text.prompts.fitting import fitter_for
+from fp8_server.text.prompts.messages import Message
+from fp8_server.text.prompts.templates import ChatTemplates
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _RECORD = 'Each line must be a JSON object with "text", a string, or "messages", a list.'
@@ -91,8 +93,8 @@ def _render(messages: Any, tools: list[Any] | None, templates: ChatTemplates) ->
     """As the chat route would, so that the model sees what it will see in service."""
     try:
         parsed = [Message.model_validate(message) for message in messages]
-        template = templates.get(for_tools=bool(tools))
-        return template.render([message.for_template(template.knows_tool_calls) for message in parsed], tools)
+        fitter = fitter_for(templates.get(for_tools=bool(tools)))
+        return fitter.template.render(fitter.fit(parsed, tools), tools, Conversation(parsed).resolved_ending())
     except ValidationError as error:
         first = error.errors()[0]
         field = first["loc"][0] if first["loc"] else "form"

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_server.model.architecture import Architecture
 from fp8_server.quality.documents import Document, read_documents
-from fp8_server.text.templates import ChatTemplates
+from fp8_server.text.prompts.templates import ChatTemplates
 
 # A long text is tokenized a passage at a time, since most of a large file is never used.
 _PASSAGE_CHARACTERS = 1 << 20

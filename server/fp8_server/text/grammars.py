@@ -1,4 +1,4 @@
-"""Regular expressions, JSON schemas and tool calls as llguidance grammars."""
+"""Regular expressions, JSON schemas and other constraints on an answer, as llguidance grammars."""
 
 import json
 import re
@@ -7,11 +7,13 @@ from typing import Any
 
 import pydantic_core
 from llguidance import LLMatcher, LLParserLimits
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from fp8_server.text.errors import InputError, quoted
 
 MAX_SCHEMA_CHARACTERS = 100_000
 MAX_REGEX_CHARACTERS = 10_000
+MAX_CHOICE_CHARACTERS = 200_000
 MAX_SCHEMA_OBJECTS = 2000  # Bounds the compiler's time, and how deep a chain of `$ref`s can make it recurse.
 
 # One line with fixed spacing: given the choice, a small model may write whitespace for ever.
@@ -35,24 +37,54 @@ def from_regex(pattern: Any) -> str:
         raise InputError(f"a regex must be a string. Given: {quoted(pattern)}")
     if len(pattern) > MAX_REGEX_CHARACTERS:
         raise InputError(f"a regex may have {MAX_REGEX_CHARACTERS} characters. Given: {len(pattern)}")
-    return _checked(LLMatcher.grammar_from_regex(pattern))
+    return checked(LLMatcher.grammar_from_regex(pattern))
 
 
-def from_schema(schema: Any, before: str = "", after: str = "") -> str:
+def from_schema(schema: Any, before: str = "", after: str = "", lenient: bool = False) -> str:
     """JSON that fits the schema, between two fixed texts."""
-    parts = [_literal(before), f"%json {_schema_text(schema)}", _literal(after)]
-    return _checked(LLMatcher.grammar_from_lark(f"start: {' '.join(parts)}"))
+    return checked(f"start: {_literal(before)} {json_rule(read_schema(schema), lenient)} {_literal(after)}")
+
+
+def from_ebnf(text: str) -> str:
+    """Lark, or the EBNF of llama.cpp and vLLM."""
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise InputError(f"a grammar may have {MAX_SCHEMA_CHARACTERS} characters. Given: {len(text)}")
+    try:
+        lark = text if is_lark_syntax(text) else gbnf_to_lark(text)
+    except Exception as error:  # The converter raises the base class.
+        raise InputError(f"the grammar cannot be compiled: {str(error)[:500]}") from None
+    return checked(f"\n{lark}")  # A brace at the very start would be taken for llguidance's JSON.
 
 
 def one_of(texts: Iterable[str]) -> str:
-    return _checked(LLMatcher.grammar_from_lark(f"start: {' | '.join(map(_literal, texts))}"))
+    alternatives = " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
+    if len(alternatives) > MAX_CHOICE_CHARACTERS:
+        raise InputError(f"the choices may have {MAX_CHOICE_CHARACTERS} characters. Given: {len(alternatives)}")
+    return checked(f"start: CHOICE\nCHOICE: {alternatives}")  # As one terminal, so that a text may begin with another.
+
+
+def after_newlines(grammar: str) -> str:
+    """Models leave a line or two between their reasoning and what follows it."""
+    return around('start: "\\n"? "\\n"? @after_newlines', grammar, "after_newlines")
+
+
+def around(lark: str, inner: str, name: str) -> str:
+    """A Lark grammar in which `@name` stands for another grammar."""
+    first, *others = json.loads(inner)["grammars"] if inner.startswith("{") else [{"lark_grammar": inner}]
+    return checked(json.dumps({"grammars": [{"lark_grammar": lark}, first | {"name": name}, *others]}))
+
+
+def json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
+    """For use in a Lark rule. A lenient one passes over the keywords that cannot be enforced."""
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS | {'lenient': lenient}}, ensure_ascii=False)}"
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
-def _schema_text(schema: Any) -> str:
+def read_schema(schema: Any) -> dict[str, Any]:
+    """A copy of a schema or of its JSON text, within the limits."""
     text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise InputError(f"a JSON schema may have {MAX_SCHEMA_CHARACTERS} characters. Given: {len(text)}")
@@ -66,7 +98,7 @@ def _schema_text(schema: Any) -> str:
         raise InputError(f"a JSON schema may hold {MAX_SCHEMA_OBJECTS} objects. Given: {objects}")
     if '"allOf"' not in json.dumps(schema):
         _close_objects(schema)
-    return json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+    return schema
 
 
 def _count_objects(node: Any) -> int:
@@ -95,7 +127,7 @@ def _close_objects(schema: Any) -> None:
                 _close_objects(child)
 
 
-def _checked(grammar: str) -> str:
+def checked(grammar: str) -> str:
     """Find a bad grammar here, where the request can still be refused and has cost the engine nothing."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))
     if failed:

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp8_server.text.stops import DroppedStops, KeptStops
-from fp8_server.text.tools import CallParser
+from fp8_server.text.tools import OpenedCall
 
 TOKENS = st.lists(st.text("ab\n", max_size=3), min_size=1, max_size=12)
 STOPS = st.lists(st.text("ab\n", min_size=1, max_size=4), min_size=1, max_size=3)
@@ -46,13 +46,13 @@ def test_kept_stops_fire_when_the_text_ends_with_one_before_the_last_token(stops
 
 
 def test_text_that_cannot_become_a_stop_is_not_held():
-    assert DroppedStops(["END"]).push("EN EN", None, last=False) == ("EN ", False)
+    assert DroppedStops(["END"]).push("EN EN", None, last=False) == ("EN ", None)
 
 
 @given(st.lists(st.integers(0, 22)))
 def test_arguments_come_out_whole_however_the_call_is_cut_into_tokens(cuts):
-    text, parser = ' {"a": {"b": "} }"}}}', CallParser("f")
+    text, parser = ' {"a": {"b": "} }"}}}', OpenedCall("f")
     edges = [0, *sorted(cuts), len(text)]
-    calls = [parser.push(text[edges[i] : edges[i + 1]]) for i in range(len(edges) - 1)]
-    assert "".join(call.arguments for call in calls) == text[1:-1]
+    calls = [call for i in range(len(edges) - 1) for call in parser.push(text[edges[i] : edges[i + 1]])]
+    assert "".join(call.text for call in calls) == text[1:-1]
     assert [call.name for call in calls] == ["f"] + [None] * len(cuts)

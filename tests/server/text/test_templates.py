@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 from checkpoints import CHECKPOINTS
 from fp8_server.api.http.errors import as_api_error
 from fp8_server.text.errors import ChatTemplateError
-from fp8_server.text.templates import ChatTemplates
+from fp8_server.text.prompts.templates import ChatTemplates, Ending
 
 # Every helper and whitespace rule that published templates lean on.
 TEMPLATE = """{{ bos_token }}
@@ -46,15 +46,15 @@ def test_prompts_are_what_transformers_renders(tmp_path, trim, tools, last):
 
     ours = template_in(tmp_path, source, bos_token={"content": "<|im_start|>"}, eos_token="<|im_end|>")
 
-    assert ours.render(MESSAGES + last, tools) == wanted
-    assert ours.knows_tools
+    assert ours.render(MESSAGES + last, tools, Ending.CONTINUED if last else Ending.NEW_REPLY) == wanted
+    assert "tools" in ours.variables
 
 
 def test_named_templates_in_the_config_are_chosen_by_use(tmp_path):
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
     assert template_in(tmp_path, chat_template=named).render(MESSAGES) == "plain"
     assert template_in(tmp_path, for_tools=True, chat_template=named).render(MESSAGES) == "tools"
-    assert not template_in(tmp_path, for_tools=True, chat_template="no tools here").knows_tools
+    assert "tools" not in template_in(tmp_path, for_tools=True, chat_template="no tools here").variables
 
 
 @pytest.mark.parametrize(

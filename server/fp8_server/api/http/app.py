@@ -1,7 +1,9 @@
 """The application: the protocols' routes, and those that tell of the server itself."""
 
+import itertools
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -10,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from fp8_server.api.http.bodies import Body
 from fp8_server.api.http.errors import ApiError, as_api_error
 from fp8_server.api.http.exchange import Route, to_json
 from fp8_server.api.http.records import Trace, current_request, recorded
@@ -27,16 +30,19 @@ def create_app(service: Service, routes: Sequence[Route], trace: Trace | None = 
 
         def openapi(self) -> dict[str, Any]:
             """The routes read their bodies themselves, within limits, so FastAPI has to be told their shapes."""
-            _, schemas = models_json_schema([(route.body, "validation") for route in routes], ref_template=_SCHEMAS)
+            forms = [form for route in routes for form in _forms(route)]
+            _, schemas = models_json_schema([(form, "validation") for form in forms], ref_template=_SCHEMAS)
             return super().openapi() | {"components": {"schemas": schemas["$defs"]}}
 
     app = App(
         title="fp8-server",
-        summary="TGI's API and OpenAI's. Unknown fields are ignored, and null means absent.",
+        summary="The APIs of OpenAI, Anthropic, vLLM and TGI. Null means absent, and an unknown field is logged once.",
         version=service.version,
         openapi_url="/api-doc/openapi.json",
         redoc_url=None,
-        exception_handlers=dict.fromkeys([ApiError, InputError, HTTPException, Exception], _error_response),
+        exception_handlers=dict.fromkeys(
+            [ApiError, InputError, HTTPException, Exception], partial(_error_response, service, routes)
+        ),
     )
     app.add_middleware(
         CORSMiddleware,
@@ -52,7 +58,8 @@ def create_app(service: Service, routes: Sequence[Route], trace: Trace | None = 
 
 
 def _add_route(app: FastAPI, service: Service, route: Route) -> None:
-    content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=route.body.__name__)}}}
+    forms = [{"$ref": _SCHEMAS.format(model=form.__name__)} for form in _forms(route)]
+    content = {"application/json": {"schema": {"anyOf": forms} if route.body.forms else forms[0]}}
 
     @app.post(
         route.path,
@@ -60,7 +67,7 @@ def _add_route(app: FastAPI, service: Service, route: Route) -> None:
         description=route.description,
         tags=[route.protocol],
         openapi_extra={"requestBody": {"required": True, "content": content}},
-        responses={"default": {"description": "An error, as `{error, error_type}`."}},
+        responses={"default": {"description": "An error, in this protocol's shape."}},
     )
     async def respond(request: Request) -> Response:
         return await route.respond(service, request)
@@ -127,13 +134,30 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(service: Service, routes: Sequence[Route], request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         kind = "not_found" if error.status_code == 404 else "validation"
-        refusal = ApiError(error.status_code, kind, f"{error.detail}. /docs lists the routes.")
+        cause = ApiError(error.status_code, kind, f"{error.detail}. /docs lists the routes.")
         headers = error.headers
     else:
-        refusal = as_api_error(error)  # If it is a fault of ours, uvicorn logs the traceback.
-        headers = {"www-authenticate": "Bearer"} if refusal.status == 401 else None
-    current_request.get().error = refusal
-    return Response(to_json(refusal.body()), refusal.status, headers, media_type="application/json")
+        cause = as_api_error(error)  # If it is a fault of ours, uvicorn logs the traceback.
+        headers = {"www-authenticate": "Bearer"} if cause.status == 401 else None
+    record = current_request.get()
+    form = record.form or _nearest(routes, request.scope["path"]).body
+    status, body = form.refusal(cause, service.settings.conventions)
+    record.error = ApiError(status, cause.kind, cause.message)
+    return Response(to_json(body), status, headers, media_type="application/json")
+
+
+def _nearest(routes: Sequence[Route], path: str) -> Route:
+    """The route whose errors a client of this path expects, even if the path has none."""
+
+    def likeness(route: Route) -> tuple[int, bool]:
+        pairs = zip(route.path.split("/"), path.split("/"), strict=False)
+        return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))), path.startswith(route.path)
+
+    return max(routes, key=likeness)
+
+
+def _forms(route: Route) -> list[type[Body]]:
+    return list(route.body.forms.values()) or [route.body]

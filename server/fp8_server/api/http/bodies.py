@@ -1,40 +1,54 @@
-"""Reading a request's body, within limits, and the field types that the protocols share."""
+"""Reading a request's body, within limits."""
 
 import asyncio
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import pydantic_core
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-from fp8_server.api.http.errors import ApiError, client_left, invalid
+from fp8_server.api.http.errors import ApiError, Refusal, client_left, invalid
 from fp8_server.api.http.settings import Settings
-from fp8_server.text.errors import quoted
-from fp8_server.text.schema import Schema
-
-TokenCount = Annotated[int, Field(ge=1, lt=2**32)]
-StopText = Annotated[str, Field(max_length=1024)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-RepetitionPenalty = Annotated[float, Field(ge=0.001, le=1000)]
-MAX_TEMPERATURE = 1000
+from fp8_server.conventions import Conventions
+from fp8_server.text.schema import Schema, describe
 
 _LEAST_BYTES_PER_SECOND = 1000
 
-AnyBody = TypeVar("AnyBody", bound=Schema)
+
+class Body(Schema):
+    """What a route takes. It also words the route's errors."""
+
+    # Where a route takes several bodies: each by a field that only it has. The first is assumed if none is there.
+    forms: ClassVar[dict[str, type["Body"]]] = {}
+
+    @classmethod
+    def refusal(cls, error: ApiError, conventions: Conventions) -> Refusal:
+        return Refusal(error.status, error.body())
 
 
-def parse_body(data: bytearray, shape: type[AnyBody]) -> AnyBody:
+@dataclass(slots=True)
+class BodyNotes:
+    """What parsing finds out, even if it fails."""
+
+    form: type[Body] | None = None
+    unknown_fields: set[str] = field(default_factory=set)
+
+
+def parse_body(data: bytearray, shape: type[Body], notes: BodyNotes) -> Body:
     try:
         parsed = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise invalid(f"the body is not valid JSON: {error}", status=400) from None
     if not isinstance(parsed, dict):
         raise invalid("the body must be a JSON object")
+    named = [form for key, form in shape.forms.items() if parsed.get(key) is not None]
+    notes.form = [*named, *shape.forms.values(), shape][0]
     try:
-        return shape.model_validate(parsed)
+        return notes.form.model_validate(parsed, context=notes.unknown_fields)
     except ValidationError as error:
-        raise invalid(_describe(error)) from None
+        raise invalid(describe(error)) from None
 
 
 async def read_bytes(request: Request, settings: Settings, hold: Callable[[int], None]) -> bytearray:
@@ -64,14 +78,3 @@ async def read_bytes(request: Request, settings: Settings, hold: Callable[[int],
 
 def _too_large(limit: int) -> ApiError:
     return invalid(f"the body is over {limit} bytes. Send less, or raise --payload-limit.", status=413)
-
-
-def _describe(error: ValidationError) -> str:
-    # A union fails once for each member. The one that got furthest is the one that the client meant.
-    problem = max(error.errors(include_url=False, include_context=False), key=lambda each: len(each["loc"]))
-    parts = [str(part)[:60] for part in problem["loc"]]
-    field = ".".join(part for part in parts if part.replace("_", "").isalnum() and part != "str")
-    if problem["type"] == "missing":
-        return f"`{field}` is required"
-    given = "" if isinstance(problem["input"], list | dict) else f". Given: {quoted(problem['input'])}"
-    return f"`{field}`: {problem['msg']}{given}"

@@ -1,6 +1,10 @@
-"""Errors as TGI's clients expect them: they choose an exception by `error_type`."""
+"""Errors, as TGI's clients expect them: they choose an exception by `error_type`. Other protocols reword them."""
+
+from typing import Any, NamedTuple
 
 from fp8_server.text.errors import ChatTemplateError, InputError, ToolError
+
+_INVALID = "Input validation error: "
 
 
 class ApiError(Exception):
@@ -13,9 +17,29 @@ class ApiError(Exception):
     def body(self) -> dict[str, str]:
         return {"error": self.message, "error_type": self.kind}
 
+    @property
+    def cause(self) -> str:
+        return self.message.removeprefix(_INVALID)
+
+
+class ContextError(ApiError):
+    """The request does not fit the context. Agents look for certain words in this error, and then shorten theirs."""
+
+    def __init__(self, message: str, tokens: int, limit: int) -> None:
+        super().__init__(422, "validation", _INVALID + message)
+        self.tokens = tokens
+        self.limit = limit
+
+
+class Refusal(NamedTuple):
+    """An error as one protocol sends it."""
+
+    status: int
+    body: dict[str, Any]
+
 
 def invalid(message: str, status: int = 422) -> ApiError:
-    return ApiError(status, "validation", f"Input validation error: {message}")
+    return ApiError(status, "validation", _INVALID + message)
 
 
 def overloaded(reason: str) -> ApiError:

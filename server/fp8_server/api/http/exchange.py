@@ -11,13 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from fp8_server.api.http.bodies import Body
 from fp8_server.api.http.dispatcher import Generation
 from fp8_server.api.http.errors import ApiError, as_api_error, client_left
 from fp8_server.api.http.records import current_request
 from fp8_server.api.http.service import Service
 from fp8_server.text.events import Delta
 from fp8_server.text.jobs import Choice, Job
-from fp8_server.text.schema import Schema
 
 _INLINE_TOKENS = 500  # A reply that lists more tokens than this, alternatives included, is written by a worker.
 _PIECE_BYTES = 256 * 1024
@@ -55,12 +55,16 @@ class Translation(ABC):
     def error_events(self, error: ApiError) -> str:
         return event(error.body())
 
+    def streams_refusal(self, error: ApiError) -> bool:
+        """Whether clients expect this error of `jobs` as a stream's event, not as a status."""
+        return False
+
 
 class GenerationRoute(NamedTuple):
     path: str
     protocol: str
     description: str
-    body: type[Schema]
+    body: type[Body]
     translate: Callable[[Service, Any], Translation]
 
     async def respond(self, service: Service, request: Request) -> Response:
@@ -73,7 +77,7 @@ class TextRoute(NamedTuple):
     path: str
     protocol: str
     description: str
-    body: type[Schema]
+    body: type[Body]
     answer: Callable[[Service, Any], str]
 
     async def respond(self, service: Service, request: Request) -> Response:
@@ -110,7 +114,7 @@ class Exchange(Response):
                 self._record.generation = generation
                 watcher = asyncio.create_task(self._watch_client(receive, generation))
                 try:
-                    service.dispatcher.start(generation, await translation.jobs(generation))
+                    await self._start(translation, generation)
                     respond = self._stream if translation.stream else self._answer
                     # In a task of its own, or each token would wake it through every layer of middleware.
                     await asyncio.create_task(respond(translation, generation, send))
@@ -122,6 +126,14 @@ class Exchange(Response):
         except Exception as error:
             self._record_failure(as_api_error(error))
             raise
+
+    async def _start(self, translation: Translation, generation: Generation) -> None:
+        try:
+            self._service.dispatcher.start(generation, await translation.jobs(generation))
+        except ApiError as error:
+            if not translation.streams_refusal(error):
+                raise
+            generation.fail(error)
 
     async def _watch_client(self, receive: Receive, generation: Generation) -> None:
         """Abort when the client leaves. Until then, wake an idle stream now and then, or proxies would close it."""

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fp8_server.api.http.bodies import Body
 from fp8_server.api.http.dispatcher import Generation
 from fp8_server.api.http.errors import ApiError
 from fp8_server.api.http.settings import Settings
@@ -27,6 +28,7 @@ class RequestRecord:
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     arrived_at: float = field(default_factory=time.monotonic)
     body_bytes: int = 0
+    form: type[Body] | None = None  # Of its body, once that is known.
     status: int | None = None
     error: ApiError | None = None
     generation: Generation | None = None

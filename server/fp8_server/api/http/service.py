@@ -1,19 +1,19 @@
 """What every route works with: the model's text side, its limits, and the way to the engine."""
 
-import dataclasses
 import hmac
+import itertools
 import logging
 import os
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from fp8_server.api.http.bodies import AnyBody, parse_body, read_bytes
-from fp8_server.api.http.dispatcher import Dispatcher, Generation
-from fp8_server.api.http.errors import ApiError, invalid, overloaded
+from fp8_server.api.http.bodies import Body, BodyNotes, parse_body, read_bytes
+from fp8_server.api.http.dispatcher import Dispatcher
+from fp8_server.api.http.errors import ApiError, ContextError, invalid, overloaded
 from fp8_server.api.http.metrics import Metrics
 from fp8_server.api.http.records import RequestRecord, current_request
 from fp8_server.api.http.settings import Settings, installed_version
@@ -21,10 +21,8 @@ from fp8_server.api.http.workers import Workers
 from fp8_server.engine.messages import Sampling
 from fp8_server.engine.options import EngineInfo
 from fp8_server.engine.workers.process import EngineProcess
-from fp8_server.text.conversation import Conversation, MakeJob, ToolTurn
-from fp8_server.text.events import joined_text
-from fp8_server.text.jobs import Job
-from fp8_server.text.templates import ChatTemplates
+from fp8_server.text.chat import ChatModel, ChatOptions
+from fp8_server.text.fields.sampling import read_defaults, seeded
 from fp8_server.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -35,7 +33,7 @@ _INLINE_BODY_BYTES = 128 * 1024  # Above a long prompt's size. The worst 2 MB bo
 _INLINE_CHARACTERS = 1000  # Tokenizing this much takes about as long as a trip to a worker.
 _INLINE_TEXT_BODY_BYTES = 4096  # A larger body may hold a thousand short prompts.
 _PROMISED_TOKENS = 1024  # TGI refuses a request unless this much of its max_new_tokens fits.
-_SMALLEST = 1e-5  # Smaller temperatures and probabilities act the same, until they vanish in float32.
+_MAX_WARNINGS = 200  # Clients choose the names of unknown fields, and must not fill the log with them.
 
 
 class Service:
@@ -50,7 +48,11 @@ class Service:
             )
         self.vocabulary = vocabulary
         vocabulary.mark_special(info.eos_token_ids)
-        self.templates = ChatTemplates(info.folder)
+        self.chat = ChatModel(info.folder, vocabulary, _chat_options(settings))
+        checkpoint = info.folder if settings.conventions.checkpoint_sampling else None
+        self.defaults = read_defaults(
+            settings.generation_config_folder or checkpoint, settings.override_generation_config
+        )
         self.metrics = Metrics(info, settings, self.max_input_tokens)
         self.dispatcher = Dispatcher(engine, vocabulary, self.metrics, settings)
         self.version = installed_version()
@@ -64,7 +66,7 @@ class Service:
         self._workers.close()
 
     def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
+        if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
             self._warnings.add(message)
             logger.warning(message)
 
@@ -88,12 +90,20 @@ class Service:
 
         return await self._workers.run(record.body_bytes, unless_ended)
 
-    async def read_body(self, request: Request, shape: type[AnyBody]) -> AnyBody:
+    async def read_body(self, request: Request, shape: type[Body]) -> Body:
         data = await read_bytes(request, self.settings, self._hold)
-        if len(data) <= _INLINE_BODY_BYTES:
-            return parse_body(data, shape)
-        with self.dispatcher.admit(1):  # Bounds how many bodies can wait for a worker.
-            return await self.in_worker(parse_body, data, shape)
+        notes = BodyNotes()
+        try:
+            if len(data) <= _INLINE_BODY_BYTES:
+                body = parse_body(data, shape, notes)
+            else:
+                with self.dispatcher.admit(1):  # Bounds how many bodies can wait for a worker.
+                    body = await self.in_worker(parse_body, data, shape, notes)
+        finally:
+            current_request.get().form = notes.form
+        for name in itertools.islice(notes.unknown_fields, _MAX_WARNINGS):
+            self.warn_once(f"A request has the unknown field {loggable(name)}, which is ignored.")
+        return body
 
     def _hold(self, count: int) -> None:
         """Large bodies share a budget. Small ones are outside it, so that the large cannot lock them out."""
@@ -108,32 +118,15 @@ class Service:
         if held > max(self.settings.max_held_bytes, self.settings.payload_limit):
             raise overloaded(f"open requests hold {held} bytes")
 
-    async def encode(self, text: str) -> list[int]:
+    async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS and current_request.get().body_bytes <= _INLINE_TEXT_BODY_BYTES:
-            return self.vocabulary.encode(text)
-        return await self.in_worker(self.vocabulary.encode, text)
+            return self.vocabulary.encode(text, add_special_tokens)
+        return await self.in_worker(self.vocabulary.encode, text, add_special_tokens)
 
     async def grammar(self, build: Callable[..., Result], *arguments: Any) -> Result:
         if not self.settings.grammars:
             raise invalid("grammars, response formats and tools are turned off by --disable-grammar-support")
         return await self.in_worker(build, *arguments)
-
-    async def chat_jobs(
-        self, generation: Generation, conversation: Conversation, choices: Sequence[MakeJob], max_tokens: int | None
-    ) -> list[Job]:
-        """A job for each choice. Where the model has tools to pick from, it picks now."""
-        if not conversation.toolbox.functions:
-            prompt = await self.in_worker(conversation.encode, self.templates, self.vocabulary)
-            return [make_job(prompt, max_tokens) for make_job in choices]
-        turn = await self.grammar(ToolTurn, conversation, self.templates, self.vocabulary)
-        self.token_budget(turn.prompt, max_tokens, "max_tokens")
-        if len(turn.openings) == 1:
-            openings = [*turn.openings] * len(choices)
-        else:
-            self.dispatcher.start(generation, [turn.picking_job(make_job) for make_job in choices])
-            openings = [joined_text(deltas) for deltas in await generation.take_all()]
-        pairs = zip(choices, openings, strict=True)
-        return await self.in_worker(lambda: [turn.reply_job(make, opening, max_tokens) for make, opening in pairs])
 
     def token_budget(self, prompt: list[int], asked: int | None, field: str) -> int:
         """Check a prompt's length, and return how many tokens may follow it."""
@@ -142,33 +135,38 @@ class Service:
         if not length:
             raise invalid("the prompt has no tokens")
         if length > self.max_input_tokens:
-            raise invalid(
+            raise ContextError(
                 f"the prompt may have {self.max_input_tokens} tokens. Given: {length}. "
-                "Shorten it, or raise --max-input-tokens."
+                "Shorten it, or raise --max-input-tokens.",
+                length,
+                self.max_input_tokens,
             )
         if asked is not None and length + min(asked, _PROMISED_TOKENS) > total:
-            raise invalid(
+            raise ContextError(
                 f"prompt tokens + `{field}` must be <= {total}. Given: {length} + {asked}. "
-                f"Lower `{field}`, or leave it out to use the room that is left."
+                f"Lower `{field}`, or leave it out to use the room that is left.",
+                length + asked,
+                total,
             )
         return min(asked or total, total - length)
 
-    def check_token_ids(self, token_ids: list[int], field: str) -> None:
-        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= token_id < self.info.vocab_size:
-                shown = str(token_id)[:30]
-                raise invalid(f"`{field}` holds token id {shown}, but ids go from 0 to {self.info.vocab_size - 1}")
-
     def seeded(self, sampling: Sampling, seed: int | None) -> Sampling:
-        """Give a choice its seed, and bring extreme settings into the range that the sampler computes in."""
-        return dataclasses.replace(
-            sampling,
-            seed=self._seeds.getrandbits(64) if seed is None else seed % 2**64,
-            temperature=sampling.temperature and max(sampling.temperature, _SMALLEST),
-            top_k=sampling.top_k if 0 < sampling.top_k < self.info.vocab_size else 0,
-            top_p=max(sampling.top_p, _SMALLEST),
-            typical_p=max(sampling.typical_p, _SMALLEST),
-        )
+        return seeded(sampling, self._seeds.getrandbits(64) if seed is None else seed, self.info.vocab_size)
+
+
+def _chat_options(settings: Settings) -> ChatOptions:
+    return ChatOptions(
+        settings.chat_template,
+        settings.default_chat_template_kwargs,
+        settings.tool_call_parser,
+        settings.reasoning_parser,
+        settings.special_tokens_in_messages,
+    )
+
+
+def loggable(name: str) -> str:
+    """A name that a client chose. Anything else in its place may be private text."""
+    return f"`{name}`" if re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) else "(not a name)"
 
 
 def check_at_most(given: int, limit: int, what: str, flag: str) -> None:

@@ -33,6 +33,9 @@ class Settings:
     termination_seconds: Annotated[
         int, Flag("Serving", "Seconds to finish requests after SIGTERM.", name="graceful-termination-timeout", least=0)
     ] = 90
+    special_tokens_in_messages: Annotated[
+        bool, Flag("Replies", "Read special tokens' text in messages as those tokens.", prefix=OURS)
+    ] = False
     conventions: Conventions = TGI  # As --logprobs-mode, --generation-config and --reasoning-parser have changed them.
     served_model_names: tuple[str, ...] = ()
     chat_template: str | None = None  # Jinja text, in place of the checkpoint's.

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as json_string
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 from pydantic import Field
 
@@ -11,19 +11,21 @@ from fp8_server.api.http.dispatcher import Generation
 from fp8_server.api.http.errors import invalid
 from fp8_server.api.http.exchange import GenerationRoute
 from fp8_server.api.http.service import Service, check_at_most
-from fp8_server.api.protocols.openai import FINISH_REASONS, OpenAiBody, OpenAiTranslation, logprob_of
+from fp8_server.api.protocols.openai import OpenAiBody, OpenAiTranslation, logprob_of
 from fp8_server.text.events import Delta, Scored, joined_text
+from fp8_server.text.fields.prompts import PromptFields
+from fp8_server.text.fields.sampling import check_token_ids
 from fp8_server.text.jobs import Choice, Job
-from fp8_server.text.schema import Items
+from fp8_server.text.schema import Items, refused
 
 
-class CompletionBody(OpenAiBody):
+class CompletionBody(OpenAiBody, PromptFields):
     prompt: Items[int] | str | Items[str] | Items[Items[int]] = Field(
         union_mode="left_to_right", examples=["The capital of France is"]
     )
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, lt=2**32)
-    suffix: str | None = Field(None, description="Not supported.")
+    suffix: Annotated[Any, refused("Write the model's own fill-in-the-middle tokens in `prompt`")] = None
 
 
 class Completion(OpenAiTranslation):
@@ -31,11 +33,9 @@ class Completion(OpenAiTranslation):
     reply_object = chunk_object = "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
-        super().__init__(service, body, body.logprobs)
+        super().__init__(service, body, body.logprobs, body.max_tokens)
         if not body.prompt:
             raise invalid("`prompt` is empty")
-        if body.suffix:
-            raise invalid("`suffix` is not supported. Write the model's own fill-in-the-middle tokens in `prompt`.")
         if body.echo and body.stream and body.logprobs is not None:
             raise invalid("`echo` with `logprobs` cannot be streamed")
         single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
@@ -43,21 +43,27 @@ class Completion(OpenAiTranslation):
         limit = service.settings.max_client_batch_size
         check_at_most(len(self._prompts), limit, "the number of prompts", "--max-client-batch-size")
         self._body = body
-        self._plain = not body.echo and body.logprobs is None
+        self._plain = self.has_plain_chunks and not body.echo
         self._streamed_characters: dict[int, int] = {}
         self.sequences = len(self._prompts) * body.n
         self.characters = sum(len(prompt) for prompt in self._prompts if isinstance(prompt, str))
 
     async def jobs(self, generation: Generation) -> list[Job]:
         body = self._body
-        jobs: list[Job] = []
-        for prompt in self._prompts:
-            if isinstance(prompt, str):
-                prompt = await self.service.encode(prompt)
-            else:
-                self.service.check_token_ids(prompt, "prompt")
-            jobs += (self.job(repeat, prompt, body.max_tokens) for repeat in range(body.n))
-        return [dataclasses.replace(job, prompt_logprobs=body.logprobs) for job in jobs] if body.echo else jobs
+        prompts = [await self._token_ids(prompt) for prompt in self._prompts]
+        jobs = await self.maker.for_prompts(prompts, body.n, body.answer())
+        if body.echo and body.logprobs is not None:
+            alternatives = max(body.logprobs, body.prompt_logprobs or 0)
+            return [dataclasses.replace(job, prompt_logprobs=alternatives) for job in jobs]
+        return jobs
+
+    async def _token_ids(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = await self.service.encode(prompt, self._body.add_special_tokens)
+        else:
+            check_token_ids(prompt, self.service.info.vocab_size, "prompt")
+        kept = self._body.kept_tokens(self.maker.prompt_room)
+        return prompt[-kept:] if kept else prompt
 
     def reply(self, generation: Generation, outputs: list[list[Delta]]) -> Any:
         pairs = zip(generation.choices, outputs, strict=True)
@@ -72,7 +78,8 @@ class Completion(OpenAiTranslation):
             )
         offset = self._streamed_characters.get(index)
         self._streamed_characters[index] = (offset or 0) + _width(delta.token)
-        return self.chunk(self._choice(generation.choices[index], [delta], offset))
+        choice = generation.choices[index]
+        return self.chunk(choice, self._choice(choice, [delta], offset))
 
     def _choice(self, choice: Choice, deltas: list[Delta], offset: int | None) -> dict[str, Any]:
         """A choice, or a part of one that follows `offset` characters. None is the very start, where an echo goes."""
@@ -87,23 +94,28 @@ class Completion(OpenAiTranslation):
                 offsets.append(position)
                 position += _width(token)
             logprobs = {
-                "tokens": [token.text for token in tokens],
+                "tokens": [self.label(token) for token in tokens],
                 "token_logprobs": [logprob_of(token) for token in tokens],
-                "top_logprobs": [_top_by_text(token) for token in tokens],
+                "top_logprobs": [self._top_by_text(token) for token in tokens],
                 "text_offset": offsets,
             }
-        return {
-            "index": choice.index,
-            "text": echo + joined_text(deltas),
-            "logprobs": logprobs,
-            "finish_reason": FINISH_REASONS[deltas[-1].finish_reason],
-        }
+        entry = {"index": choice.index, "text": echo + joined_text(deltas), "logprobs": logprobs}
+        return entry | self.ending(choice, deltas) | (self.about_prompt(choice) if offset is None else {})
 
     def _prompt_text(self, choice: Choice) -> str:
         prompt = self._prompts[choice.index // self._body.n]
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) and self._body.truncate_prompt_tokens is None:
             return prompt
-        return self.service.vocabulary.tokenizer.decode(prompt, skip_special_tokens=False)
+        return self.service.vocabulary.decode(choice.job.prompt)
+
+    def _top_by_text(self, token: Scored) -> dict[str, float | None] | None:
+        if token.logprob is None:
+            return None
+        top: dict[str, float | None] = {}
+        for rival in token.top[: self.top_logprobs]:
+            # Parts of characters can share a text. The likeliest stays, since scorers look for the maximum.
+            top.setdefault(self.label(token if rival.id == token.id else rival), logprob_of(rival))
+        return top
 
 
 def _width(token: Scored | None) -> int:
@@ -119,16 +131,6 @@ def _offsets_in(text: str, tokens: Sequence[Scored]) -> list[int]:
         if not token.special or text.startswith(token.text, position):
             position = min(position + len(token.text), len(text))
     return offsets
-
-
-def _top_by_text(token: Scored) -> dict[str, float | None] | None:
-    if token.logprob is None:
-        return None
-    top: dict[str, float | None] = {}
-    for rival in token.top:
-        # Parts of characters can share a text. The likeliest stays, since scorers look for the maximum.
-        top.setdefault(token.text if rival.id == token.id else rival.text, logprob_of(rival))
-    return top
 
 
 ROUTES = [GenerationRoute("/v1/completions", "OpenAI", "Continue or score a prompt.", CompletionBody, Completion)]

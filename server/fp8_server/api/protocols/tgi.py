@@ -1,6 +1,5 @@
-"""TGI's own routes: `/`, `/generate`, `/generate_stream` and `/tokenize`."""
+"""TGI's own routes: `/`, `/generate` and `/generate_stream`."""
 
-import itertools
 import math
 import statistics
 from functools import partial
@@ -9,18 +8,28 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fp8_server.api.http.bodies import MAX_TEMPERATURE, Penalty, RepetitionPenalty, StopText, TokenCount
+from fp8_server.api.http.bodies import Body
 from fp8_server.api.http.dispatcher import Generation
 from fp8_server.api.http.errors import invalid
-from fp8_server.api.http.exchange import GenerationRoute, Route, TextRoute, Translation, to_json
+from fp8_server.api.http.exchange import GenerationRoute, Route, Translation, to_json
 from fp8_server.api.http.service import Service, check_at_most
 from fp8_server.engine.messages import Sampling
 from fp8_server.text import grammars
 from fp8_server.text.events import Delta, Scored, joined_text
 from fp8_server.text.jobs import Choice, Job
-from fp8_server.text.schema import Items, Schema
+from fp8_server.text.schema import (
+    MAX_TEMPERATURE,
+    Items,
+    Penalty,
+    RepetitionPenalty,
+    Schema,
+    StopText,
+    TokenCount,
+    refused,
+)
 
 Probability = Annotated[float, Field(gt=0, lt=1)]
+Adapter = Annotated[Any, refused("This server has no adapters. Leave it out to use the base model")]
 
 
 class Grammar(Schema):
@@ -47,18 +56,17 @@ class Parameters(Schema):
     best_of: TokenCount = 1
     grammar: Grammar | None = None
     watermark: bool = Field(default=False, description="Accepted, without effect.")
-    adapter_id: str | None = Field(default=None, description="Accepted, without effect.")
+    adapter_id: Adapter = None
 
     @property
     def samples(self) -> bool:
         return self.do_sample or self.temperature != 1 or any((self.top_k, self.top_p, self.typical_p))
 
 
-class TokenizeBody(Schema):
+class GenerateBody(Body):
+    without_effect = ("stream",)  # The route decides.
+
     inputs: str = Field(min_length=1, examples=["The capital of France is"])
-
-
-class GenerateBody(TokenizeBody):
     parameters: Parameters = Field(
         default_factory=lambda: Parameters(do_sample=True), examples=[{"max_new_tokens": 20}]
     )
@@ -103,8 +111,6 @@ class Generate(Translation):
             raise invalid("`decoder_input_details` cannot be streamed")
         if parameters.watermark:
             self._service.warn_once("A request set `watermark`, which has no effect here.")
-        if parameters.adapter_id:
-            self._service.warn_once("A request set `adapter_id`. There are no adapters, so the base model answers.")
 
     async def jobs(self, generation: Generation) -> list[Job]:
         service = self._service
@@ -182,19 +188,6 @@ class Generate(Translation):
         return details
 
 
-def _tokenize(service: Service, body: TokenizeBody) -> str:
-    """The reply to `/tokenize`, whose offsets count UTF-8 bytes."""
-    text = body.inputs
-    encoding = service.vocabulary.tokenizer.encode_batch([text])[0]
-    byte_at = [0, *itertools.accumulate(len(character.encode()) for character in text)]
-    # A token at a time, and not one call of json.dumps, so that other threads get their turns.
-    entries = (
-        f'{{"id":{token_id},"text":{json_string(text[start:stop])},"start":{byte_at[start]},"stop":{byte_at[stop]}}}'
-        for token_id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
-    )
-    return f"[{','.join(entries)}]"
-
-
 def _ending(choice: Choice, last: Delta) -> dict[str, Any]:
     sampling = choice.job.sampling
     seed = sampling.seed if sampling.temperature else None
@@ -223,5 +216,4 @@ ROUTES: list[Route] = [
     GenerationRoute("/", "TGI", "As `/generate` in a list of one, or `/generate_stream`.", RootBody, Generate),
     GenerationRoute("/generate", "TGI", "Continue a text, as `{generated_text, details?}`.", GenerateBody, Generate),
     GenerationRoute("/generate_stream", "TGI", "Continue a text, with an event per token.", GenerateBody, _stream),
-    TextRoute("/tokenize", "TGI", "List a text's tokens, with offsets in UTF-8 bytes.", TokenizeBody, _tokenize),
 ]

@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-HELLO = {"inputs": "say(hi)", "prompt": "say(hi)", "messages": [{"role": "user", "content": "say(hi)"}]}
+HELLO = {"inputs": "say(hi)", "prompt": "say(hi)", "messages": [{"role": "user", "content": "say(hi)"}], "tokens": [1]}
 GUARDED = ["/", "/generate", "/generate_stream", "/tokenize", "/v1/completions", "/v1/chat/completions"]
+GUARDED += ["/chat_tokenize", "/detokenize", "/invocations"]
 OPEN = ["/", "/health", "/ping", "/info", "/metrics", "/v1/models", "/v1/models/{name}", "/version"]
 
 

@@ -92,8 +92,12 @@ REFUSALS = [
     (422, "Tool error: `tool_choice` names 'g'", chatting(tools=[TOOL], tool_choice="g")),
     (422, "Tool error: `tool_choice` is `required`", chatting(tool_choice="required")),
     (422, "Tool error: two tools", chatting(tools=[TOOL, TOOL])),
-    (422, "Tool error: `tools` and", chatting(tools=[TOOL], response_format={"type": "json_object"})),
-    (422, "Invalid type", chatting(tools=[{"function": {"name": "f", "parameters": {"type": "word"}}}])),
+    (
+        422,
+        "Invalid type",
+        chatting(tools=[{"function": {"name": "f", "strict": True, "parameters": {"type": "word"}}}]),
+    ),
+    (422, "`parameters.adapter_id`", generating(adapter_id="x")),
 ]
 
 

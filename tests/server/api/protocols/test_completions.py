@@ -16,7 +16,12 @@ def streamed(events, index=0):
 def test_a_reply_has_every_key_that_clients_require(complete):
     reply = complete("say(hi)")
     assert reply["choices"] == [{"index": 0, "text": "hi", "logprobs": None, "finish_reason": "stop"}]
-    assert reply["usage"] == {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
+    assert reply["usage"] == {
+        "prompt_tokens": 7,
+        "completion_tokens": 3,
+        "total_tokens": 10,
+        "prompt_tokens_details": {"cached_tokens": 0},
+    }
     assert [type(reply[key]) for key in ("id", "model", "system_fingerprint", "created")] == [str, str, str, int]
     assert reply["object"] == "text_completion"
 
