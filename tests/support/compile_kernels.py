@@ -108,7 +108,8 @@ def experts():
 
 def attention():
     rounding = BoundLinear(Fp8Linear(fp8_quantize(randn(16, 16)), backend="triton"), BF16).rounding
-    for kind, size, window in (("per-token", 128, None), ("stored", 80, 100), ("16-bit", 256, None)):
+    wide = (("16-bit", 256, None), ("16-bit", 512, None))
+    for kind, size, window in (("per-token", 128, None), ("stored", 80, 100), *wide):
         for shapes in ([(5, 1)], [(5, 1), (0, 40)]):
             spans, pages = scattered_spans(shapes)
             cache, batch = poisoned_cache(kind, pages, 2, size, BF16, CPU), batch_of(spans, 2, CPU, window=window)

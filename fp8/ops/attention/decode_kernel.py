@@ -27,7 +27,8 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
     count, group, block = batch.parts.shape[0], heads // cache.kv_heads, padded_head_size(cache)
     means = torch.empty((count, heads, block), dtype=torch.float32, device=queries.device)
     log_weights = torch.empty((count, heads), dtype=torch.float32, device=queries.device)
-    options = launch_options(queries.device)
+    options, hardware = launch_options(queries.device), hardware_of(queries.device)
+    page_bytes = 2 * cache.keys[0, 0].nbytes
     _attend_part_kernel[(count * cache.kv_heads,)](
         queries,
         pages_of(cache),
@@ -39,9 +40,9 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
         batch.window or 0,
         group,
         max(power_of_two_above(group), 8),
-        hardware_of(queries.device).capability > 0,
+        hardware.capability > 0,
         num_warps=WARPS * max(block // 128, 1),
-        num_stages=STAGES,
+        num_stages=STAGES if STAGES * page_bytes < hardware.shared_memory else 1,
         **options,
     )
     # Only a scale for the whole row ties the heads together.

@@ -10,11 +10,16 @@ from fp8.ops.attention.decode_kernel import attend_single_tokens
 from fp8.ops.attention.kv_cache import KvCache
 from fp8.ops.attention.prefill_kernel import attend_chunks
 
+# A scale for the whole row leaves its merging to one program, whose registers hold no more than this.
+WIDEST_FUSED_ROW = 4096
+
 
 def attend(queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None) -> Activations:
     rows, heads, size = queries.shape
     # A prefill program sees one head, too little to scale a row, so a step with chunks rounds afterwards.
     fused = rows == batch.decode_rows and size.bit_count() == 1
+    if rounding and rounding.granularity == "row" and rounding.scale is None:
+        fused &= heads * size <= WIDEST_FUSED_ROW
     output = Output(rows, heads * size, queries.dtype, queries.device, rounding if fused else None)
     if batch.decode_rows:
         attend_single_tokens(queries, cache, batch, output)

@@ -22,7 +22,7 @@ from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, randn, same_bytes, slow_e
 from paged import batch_of, poisoned_cache, random_rotary, room_for, scattered_spans
 
 KINDS = ["16-bit", "stored", "per-token"]
-HEAD_SIZES = [64, 80, 96, 128, 256]
+HEAD_SIZES = [64, 80, 96, 128, 256, 512]
 MIXED = [(0, 1), (31, 1), (32, 1), (290, 1), (0, 2), (70, 140)]
 # Keys, values, weights and the result are each rounded to bfloat16 once, at 0.0017 a time.
 LIMIT = 0.005
