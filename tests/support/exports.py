@@ -123,15 +123,20 @@ def random_model(model_type, **settings):
 
     sizes = {"vocab_size": 260, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "pad_token_id": 256, "bos_token_id": None, "eos_token_id": 258}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | settings)).eval()
+    return randomized(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | settings)).eval())
+
+
+def randomized(model):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.requires_grad_(False).named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.copy_((1 + noise / 4 if is_gain else noise / 8).bfloat16())
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.copy_(torch.randn(buffer.shape, generator=generator) / 8)
+        elif name.endswith("layer_scalar"):
+            buffer.copy_(0.5 + torch.rand(1, generator=generator))
     return model
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from fp8_loaders.plan.layout import LinearSlot, ModelLayout
 from fp8_server.model.blocks.base import Block
+from fp8_server.model.blocks.embeddings import Stem
 from fp8_server.model.blocks.norms import RmsNorm
 from fp8_server.model.blocks.state import KvState, State
 from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Parameter, Role
@@ -44,6 +45,13 @@ class Branch(NamedTuple):
 Layer = tuple[Branch, ...]
 
 
+class SoftCap(NamedTuple):
+    """cap * tanh(gain * x / cap)."""
+
+    cap: float
+    gain: float = 1.0
+
+
 @dataclass(frozen=True, slots=True)
 class Architecture:
     vocab_size: int
@@ -52,6 +60,8 @@ class Architecture:
     layers: tuple[Layer, ...]
     final_norm: RmsNorm
     tied_embeddings: bool | None = False  # None leaves it to whether an output layer is stored.
+    stem: Stem = field(default_factory=Stem)
+    logit_cap: SoftCap | None = None
     dtype: str | None = None
     body: str = "model"
     head: str = "lm_head"
@@ -64,6 +74,18 @@ class Architecture:
     @property
     def embeddings(self) -> str:
         return f"{self.body}.{self.embeddings_name}.weight"
+
+    @property
+    def token_tables(self) -> tuple[str, ...]:
+        """The tensors in which each token looks up a row for the stem."""
+        per_layer = self.stem.per_layer
+        return (self.embeddings, f"{self.body}.{per_layer.table.name}") if per_layer else (self.embeddings,)
+
+    @property
+    def stem_names(self) -> set[str]:
+        """The stem's groups of linear modules and its tensors, with the embeddings."""
+        own = (*self.stem.linears(self.hidden_size), *self.stem.parameters())
+        return {self.embeddings, *(f"{self.body}.{each.name}" for each in own)}
 
     @property
     def final_norm_module(self) -> str:
@@ -82,6 +104,7 @@ class Architecture:
         return ((self.prefix(index), branch) for index, layer in enumerate(self.layers) for branch in layer)
 
     def linears(self) -> Iterator[tuple[str, LinearGroup]]:
+        yield from ((f"{self.body}.", group) for group in self.stem.linears(self.hidden_size))
         for prefix, branch in self.branches():
             yield from ((prefix, group) for group in branch.block.linears(self.hidden_size))
         if not self.tied_embeddings:
@@ -89,6 +112,7 @@ class Architecture:
 
     def parameters(self) -> Iterator[tuple[str, Parameter]]:
         yield "", Parameter(self.embeddings, (self.vocab_size, self.hidden_size))
+        yield from ((f"{self.body}.", parameter) for parameter in self.stem.parameters())
         yield "", self.final_norm.parameter(self.final_norm_module, self.hidden_size)
         for prefix, branch in self.branches():
             yield from ((prefix, parameter) for parameter in branch.parameters(self.hidden_size))

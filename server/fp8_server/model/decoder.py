@@ -8,10 +8,12 @@ from torch import Tensor
 
 from fp8.numbers.rounding import real_values
 from fp8.numbers.rows import finish, quantize
+from fp8.ops.activations import soft_cap
 from fp8.ops.norms import Norm, NormedUpdate, Update, add_norm
 from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.architecture import Architecture, Branch
 from fp8_server.model.blocks.base import Builder, Input, Module
+from fp8_server.model.blocks.embeddings import StemModule
 from fp8_server.model.blocks.projection import Dense, Execution, Projection
 from fp8_server.model.blocks.state import StepState
 
@@ -53,16 +55,19 @@ class Decoder:
         self._for_all_rows = modules[:stateful]
         self._for_wanted_rows = modules[stateful:]  # No later token depends on what these compute.
         self._final_norm = architecture.final_norm.build(architecture.final_norm_module, builder)
-        self._embeddings = weights.tensors.get(architecture.embeddings)
+        self._tables = [weights.tensors[name] for name in architecture.token_tables if name in weights.tensors]
+        stem_builder = replace(builder, prefix=f"{architecture.body}.")
+        self._stem = StemModule(architecture.stem, stem_builder) if self._tables else None
         self._head: Projection | None = None
         if architecture.head in weights.linears:
             self._head = builder.projection(architecture.head_group)
-        elif self._embeddings is not None:
-            self._head = Dense(self._embeddings, None, exact=True)
+        elif self._tables:
+            self._head = Dense(self._tables[0], None, exact=True)
 
     def forward(self, token_ids: Tensor, step: StepState, wanted: Tensor | None = None) -> Tensor:
         """Append the tokens to the caches, and return the final hidden states of the `wanted` rows, or of all."""
-        residual = self._embed(token_ids)
+        residual, layer_inputs = self._embed(token_ids)
+        step = step._replace(layer_inputs=layer_inputs)
         update = None
         for branch in self._for_all_rows:
             update = branch.forward(residual, update, step)
@@ -78,14 +83,20 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab]."""
         assert self._head is not None
-        return finish(self._head.multiply(quantize(hidden, self._head.rounding)), torch.float32)
+        product = self._head.multiply(quantize(hidden, self._head.rounding))
+        cap = self.architecture.logit_cap
+        return soft_cap(product, cap.gain, cap.cap) if cap else finish(product, torch.float32)
 
-    def _embed(self, token_ids: Tensor) -> Tensor:
-        if self._embeddings is None:
-            shape = (token_ids.shape[0], self.architecture.hidden_size)
-            residual = torch.empty(shape, dtype=self.execution.dtype, device=self.device)
+    def _embed(self, token_ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self._stem:
+            residual, layer_inputs = self._stem.forward([table.index_select(0, token_ids) for table in self._tables])
         else:
-            residual = self._embeddings.index_select(0, token_ids)
-        if self.execution.collectives:
-            self.execution.collectives.from_first(residual)
-        return residual
+            rows = token_ids.shape[0]
+            per_layer = self.architecture.stem.per_layer
+            residual = token_ids.new_empty((rows, self.architecture.hidden_size), dtype=self.execution.dtype)
+            layer_inputs = residual.new_empty((per_layer.layers, rows, per_layer.size)) if per_layer else None
+        if collectives := self.execution.collectives:
+            collectives.from_first(residual)
+            if layer_inputs is not None:
+                collectives.from_first(layer_inputs)
+        return residual, layer_inputs

@@ -47,8 +47,9 @@ def shard_model(model: PlannedModel, shard: Shard) -> PlannedModel:
     kv_heads = {module: state.heads.units_of(shard) for module, state in architecture.kv_states().items()}
     plan = shard_plan(model.plan, slices, kv_heads)
     if shard.rank:
-        linears = {name: group for name, group in plan.linears.items() if name != architecture.head}
-        tensors = {name: tensor for name, tensor in plan.tensors.items() if name != architecture.embeddings}
+        elsewhere = {architecture.head, *architecture.stem_names}
+        linears = {name: group for name, group in plan.linears.items() if name not in elsewhere}
+        tensors = {name: tensor for name, tensor in plan.tensors.items() if name not in elsewhere}
         plan = replace(plan, linears=linears, tensors=tensors)
     return PlannedModel(architecture, plan, shard)
 

@@ -1,7 +1,7 @@
 """Runs a model over text with one layer in memory at a time, and shows an observer what flows through it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -11,14 +11,18 @@ from torch import Tensor
 from fp8.matmul.routing import Routing
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding, real_values
-from fp8.numbers.rows import finish, quantize
+from fp8.numbers.rows import quantize
 from fp8.ops.attention.batch import Room, upload
 from fp8.ops.attention.twin import read_context
+from fp8.ops.norms import add_norm
 from fp8_loaders.files.reader import read_tensor
 from fp8_loaders.load import load_weights
 from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_server.engine.schedule.plan import Chunk
+from fp8_server.model.architecture import Architecture
+from fp8_server.model.blocks.attention import Attention
 from fp8_server.model.blocks.base import Builder
+from fp8_server.model.blocks.embeddings import StemModule
 from fp8_server.model.blocks.projection import Execution, Projection
 from fp8_server.model.blocks.state import KvState, Storage
 from fp8_server.model.blocks.weights import LinearGroup
@@ -38,10 +42,12 @@ class Observer(Protocol):
 
 def layer_plan(model: PlannedModel, index: int) -> LoadPlan:
     """The part of the plan that loads one decoder layer."""
-    plan = model.plan
+    return _narrowed(model.plan, lambda name: name.startswith(model.architecture.prefix(index)))
 
+
+def _narrowed(plan: LoadPlan, keeps: Callable[[str], bool]) -> LoadPlan:
     def within(named: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in named.items() if name.startswith(model.architecture.prefix(index))}
+        return {name: value for name, value in named.items() if keeps(name)}
 
     return replace(
         plan,
@@ -60,8 +66,8 @@ class LayerwiseRun:
         self._execution = execution
         self._longest = max(map(len, windows))
         model.plan.fetch_weights()
-        embeddings = read_tensor(model.plan.checkpoint.files, model.plan.tensors[model.architecture.embeddings])
-        self._residuals = [embeddings[torch.tensor(ids)].to(execution.device, execution.dtype) for ids in windows]
+        self._inputs = _embed(model, windows, execution)
+        self._lent: list[dict[str, Any]] = [{} for _ in windows]  # The caches that later layers read, by module.
 
     def advance(self, index: int, observer: Observer) -> None:
         architecture = self._model.architecture
@@ -72,22 +78,54 @@ class LayerwiseRun:
             weights, self._execution, architecture.hidden_size, self._longest, prefix, observer=observer
         )
         branches = [build_branch(branch, builder) for branch in architecture.layers[index]]
-        states = {module: state for module, state in architecture.states().items() if module.startswith(prefix)}
+        borrowed = _borrowed_caches(architecture)
+        states = {
+            module: state
+            for module, state in architecture.states().items()
+            if module.startswith(prefix) or module == borrowed.get(prefix)
+        }
         units = {state.kind: state.units_for(self._longest) for state in states.values()}
-        caches = Caches(states, units, Storage(device, self._execution.dtype), {})
-        for residual in self._residuals:
+        for (residual, layer_inputs), lent in zip(self._inputs, self._lent, strict=True):
+            caches = Caches(states, units, Storage(device, self._execution.dtype), {})
             chunks = [Chunk(0, len(residual), tuple(array("i", range(count)) for count in units.values()))]
             step = caches.step(chunks, upload(caches.tables(chunks, Room.fitting([len(residual)])), device))
+            step = step._replace(caches={**step.caches, **lent}, layer_inputs=layer_inputs)
+            lent |= {module: step.caches[module] for module in states.keys() & borrowed.values()}
             update = None
             for branch in branches:
                 update = branch.forward(residual, update, step)
-            assert update is not None
-            residual += finish(update, torch.float32)
+            add_norm(residual, update, None, None)
             for module, state in states.items():
-                if isinstance(state, KvState):
+                if isinstance(state, KvState) and module.startswith(prefix):
                     observer.see_cache(
                         state.module, *read_context(step.caches[module], step.batches[state.kind].spans[0])
                     )
+
+
+def _embed(
+    model: PlannedModel, windows: Sequence[list[int]], execution: Execution
+) -> list[tuple[Tensor, Tensor | None]]:
+    """The stem's results for each window. The tables stay on the CPU, as they are stored."""
+    architecture, plan = model.architecture, model.plan
+    tables = [read_tensor(plan.checkpoint.files, plan.tensors[name]) for name in architecture.token_tables]
+    others = architecture.stem_names.difference(architecture.token_tables)
+    weights = load_weights(_narrowed(plan, others.__contains__), execution.device, execution.dtype)
+    stem = StemModule(
+        architecture.stem, Builder(weights, execution, architecture.hidden_size, 0, f"{architecture.body}.")
+    )
+    return [
+        stem.forward([table[torch.tensor(ids)].to(execution.device, execution.dtype) for table in tables])
+        for ids in windows
+    ]
+
+
+def _borrowed_caches(architecture: Architecture) -> dict[str, str]:
+    """For the prefix of each layer that has no keys and values of its own: the module whose it reads."""
+    return {
+        prefix: architecture.prefix(branch.block.cache_of_layer) + branch.block.module
+        for prefix, branch in architecture.branches()
+        if isinstance(branch.block, Attention) and branch.block.cache_of_layer is not None
+    }
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def test_yarn_added_to_a_config_lengthens_its_context():
         ({"is_causal": False}, "is_causal"),
         ({"layer_types": ["linear_attention"] * 30}, "layer_types"),
         ({"head_dim": 63}, "is 63"),
-        ({"head_dim": 512}, "is 512"),
+        ({"head_dim": 514}, "is 514"),
         ({"num_key_value_heads": 5}, "must divide"),
         ({"vocab_size": "100"}, "vocab_size is '100'"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
@@ -105,7 +105,8 @@ def test_a_key_that_nobody_knows_is_a_warning_and_one_that_is_switched_off_is_no
 @pytest.mark.parametrize("model_type", [*FAMILIES, *WRAPPERS])
 def test_all_keys_that_transformers_writes_are_accounted_for(model_type):
     # Some defaults cannot run: GLM's would rotate 21 features of each head.
-    settings = {"glm4_moe": {"head_dim": 128}}.get(model_type, {})
+    settings = {"head_dim": 128} if model_type.startswith(("glm4_moe", "glm4v_moe")) else {}
+    settings = {"text_config": settings} if settings and model_type in WRAPPERS else settings
 
     assert read_config(AutoConfig.for_model(model_type, **settings).to_dict()).warnings == ()
 

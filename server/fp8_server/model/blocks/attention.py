@@ -19,7 +19,7 @@ from fp8_server.model.blocks.rope import Rope
 from fp8_server.model.blocks.state import KvState, PageKind, StepState
 from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Parameter, Role
 
-LARGEST_HEAD_SIZE = 256
+LARGEST_HEAD_SIZE = 512
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from fp8.numbers.rows import add, finish, quantize
 from fp8.ops.activations import SWIGLU, Activation, activate
 from fp8.ops.norms import add_norm_twice
 from fp8.ops.routing import RoutingRule, Shared, route
-from fp8_server.model.blocks.base import Block, Builder, Input
+from fp8_server.model.blocks.base import Block, Builder, Input, Module
 from fp8_server.model.blocks.mlp import Mlp
 from fp8_server.model.blocks.state import StepState
 from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Parameter, Role
@@ -54,11 +54,12 @@ class Experts(Block):
     correction: str | None = None  # The tensor that is added to the experts' shares for the choice alone.
     activation: Activation = SWIGLU
     latent: LatentSpace | None = None
+    router_name: str = "gate"  # Within `module`, which is empty for the layer itself.
 
     def linears(self, hidden_size: int) -> tuple[LinearGroup, ...]:
         hidden = Features(hidden_size)
         inner = Features(self.inner_size, name="features in an expert")
-        router = [Linear(f"{self.module}.gate", (Features(self.rule.experts),), hidden)]
+        router = [Linear(self._within(self.router_name), (Features(self.rule.experts),), hidden)]
         if self.shared and self.shared.gate_module:
             router.append(Linear(self.shared.gate_module, (Features(1),), hidden))
         outer = Features(self.latent.size) if self.latent else hidden
@@ -79,16 +80,19 @@ class Experts(Block):
         if self.shared is None or self.shared.mlp.inner_size != self.inner_size or self.shared.mlp.bias or self.latent:
             return self
         for name in self.projections:
-            routed = dtypes.get(f"{prefix}{self.module}.experts.0.{name}.weight")
+            routed = dtypes.get(prefix + self._within(f"experts.0.{name}.weight"))
             if routed != dtypes.get(f"{prefix}{self.shared.mlp.module}.{name}.weight"):
                 return self
         return replace(self, rule=replace(self.rule, shared=Shared.GATED if self.shared.gate_module else Shared.WHOLE))
 
-    def build(self, builder: Builder) -> "ExpertsModule":
+    def build(self, builder: Builder) -> Module:
         return ExpertsModule(self, builder)
 
+    def _within(self, name: str) -> str:
+        return f"{self.module}.{name}".removeprefix(".")
+
     def _stack(self, names: tuple[str, ...], outputs: Features, inputs: Features) -> tuple[Linear, ...]:
-        experts = [f"{self.module}.experts.{expert}" for expert in range(self.rule.experts)]
+        experts = [self._within(f"experts.{expert}") for expert in range(self.rule.experts)]
         if self.shared and self.rule.shared:
             experts.append(self.shared.mlp.module)
         return tuple(

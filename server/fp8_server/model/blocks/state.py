@@ -69,6 +69,7 @@ class StepState(NamedTuple):
     batches: Mapping[Hashable, Any]  # By kind.
     caches: Mapping[str, Any]  # By module, with its layer's name.
     zeros: Zeros
+    layer_inputs: Tensor | None = None  # [layers, rows, size], in families with embeddings for each layer.
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,42 @@ from typing import Any
 
 from fp8_loaders.errors import CheckpointError, Problems
 from fp8_server.model.architecture import Architecture
-from fp8_server.model.families import glm4_moe, llama, minimax_m2, ministral3, mistral, phi3, qwen, qwen3_5
+from fp8_server.model.families import (
+    gemma3,
+    gemma4,
+    glm4_moe,
+    glm4v,
+    laguna,
+    llama,
+    minimax_m2,
+    ministral3,
+    mistral,
+    muse_glimmer,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen_vl,
+)
+from fp8_server.model.families.common import overridden
 from fp8_server.model.families.config import Family, ModelConfig, Wrapper
-from fp8_server.model.families.keys import account_for_keys
+from fp8_server.model.families.keys import account_for_keys, describes_media
 
-_MODULES = (glm4_moe, llama, minimax_m2, ministral3, mistral, phi3, qwen, qwen3_5)
+_MODULES = (
+    gemma3,
+    gemma4,
+    glm4_moe,
+    glm4v,
+    laguna,
+    llama,
+    minimax_m2,
+    ministral3,
+    mistral,
+    muse_glimmer,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen_vl,
+)
 FAMILIES: Mapping[str, Family] = MappingProxyType(
     {name: each for module in _MODULES for name, each in module.MODEL_TYPES.items() if isinstance(each, Family)}
 )
@@ -49,8 +80,7 @@ def _read_text_model(config: ModelConfig, model_type: str | None = None) -> Arch
 
 def _read_wrapped(config: ModelConfig, wrapper: Wrapper) -> Architecture:
     _require_class(config, wrapper.model_class, *wrapper.other_classes)
-    text_key = next(filter(config.has, ("text_config", "llm_config")), "text_config")
-    text_config = config.section(text_key)
+    text_config = _text_section(config, wrapper)
     architecture = _read_text_model(text_config, wrapper.text_type)
     # Exporters write each level's own default. Where the two disagree or say nothing, the stored tensors decide.
     stated = {each.flag("tie_word_embeddings") for each in (config, text_config) if each.has("tie_word_embeddings")}
@@ -61,6 +91,20 @@ def _read_wrapped(config: ModelConfig, wrapper: Wrapper) -> Architecture:
         unused={**architecture.unused, wrapper.media_tensors: "the model is served for its text only"},
         warnings=architecture.warnings + account_for_keys(config, wraps=True),
     )
+
+
+def _text_section(config: ModelConfig, wrapper: Wrapper) -> ModelConfig:
+    """Older configs have the text model's keys at their top, some of them beside a section that has them too."""
+    key = next(filter(config.has, ("text_config", "llm_config")), None)
+    if key is None and config.has("hidden_size"):
+        values = {name: value for name, value in config.values.items() if not describes_media(name)}
+        text = ModelConfig(values, config.where, config.problems)
+    else:
+        text = config.section(key or "text_config")
+    config.read.update(text.values)
+    if text.get("model_type") == config.get("model_type"):
+        return overridden(text, model_type=wrapper.text_type)
+    return text
 
 
 def _require_class(config: ModelConfig, served: str, *other_names: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from fp8_server.model.architecture import Architecture, Branch, Layer
+from fp8_server.model.architecture import After, Architecture, Branch, Layer
 from fp8_server.model.blocks.attention import LARGEST_HEAD_SIZE, Attention
 from fp8_server.model.blocks.base import Block
 from fp8_server.model.blocks.mlp import Mlp
@@ -23,9 +23,9 @@ def read_norm(config: ModelConfig) -> RmsNorm:
     return RmsNorm(config.number("rms_norm_eps"))
 
 
-def require_silu(config: ModelConfig) -> None:
-    is_silu = config.text("hidden_act", "silu") in ("silu", "swish")
-    config.require(is_silu, "hidden_act", f"Only SiLU is served in this family. {OTHER_MODELS}")
+def require_silu(config: ModelConfig, key: str = "hidden_act") -> None:
+    is_silu = config.text(key, "silu") in ("silu", "swish")
+    config.require(is_silu, key, f"Only SiLU is served in this family. {OTHER_MODELS}")
 
 
 def read_mlp(config: ModelConfig) -> Mlp:
@@ -33,12 +33,12 @@ def read_mlp(config: ModelConfig) -> Mlp:
     return Mlp(config.count("intermediate_size"))
 
 
-def read_attention(config: ModelConfig, *, partial_rope: bool = False) -> Attention:
+def read_attention(config: ModelConfig, *, partial_rope: bool = False, layer_type: str | None = None) -> Attention:
     config.require(config.flag("is_causal", True), "is_causal", "Only causal attention is served.")
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     size = config.count("head_dim", config.count("hidden_size") // heads)
-    rope = read_rope(config, size, partial=partial_rope)
+    rope = read_rope(config, size, partial=partial_rope, layer_type=layer_type)
     config.require(heads % kv_heads == 0, "num_key_value_heads", f"It must divide num_attention_heads, {heads}.")
     if size % 2 or size > LARGEST_HEAD_SIZE:
         config.problems.add(
@@ -46,6 +46,18 @@ def read_attention(config: ModelConfig, *, partial_rope: bool = False) -> Attent
             f"{OTHER_MODELS}"
         )
     return Attention(heads, kv_heads, size, rope)
+
+
+def overridden(config: ModelConfig, **values: object) -> ModelConfig:
+    """As one layer sees it."""
+    return replace(config, values={**config.values, **values})
+
+
+def each_layer(config: ModelConfig, key: str, default: Iterable[object]) -> list[object]:
+    values = config.get(key) or list(default)
+    if not isinstance(values, list) or len(values) != layer_count(config):
+        raise config.refuse(key, f"It must list a value for each of the {layer_count(config)} layers.")
+    return values
 
 
 def with_biases(config: ModelConfig, attention: Attention) -> Attention:
@@ -84,6 +96,14 @@ def transformer(
         for mixer, mlp in zip(mixers, each_mlp, strict=True)
     )
     return decoder(config, layers, norm)
+
+
+def sandwich(mixer: Block, mlp: Block, before: RmsNorm, after: RmsNorm, gain: str | None = None) -> Layer:
+    """A layer with a norm on both sides of each block, under Gemma's names. `gain` is as in `After`."""
+    return (
+        Branch("input_layernorm", before, mixer, After("post_attention_layernorm", after)),
+        Branch("pre_feedforward_layernorm", before, mlp, After("post_feedforward_layernorm", after, gain)),
+    )
 
 
 def decoder(config: ModelConfig, layers: Iterable[Layer], final_norm: RmsNorm) -> Architecture:

@@ -13,6 +13,7 @@ from checkpoints import CHECKPOINTS, EXPERT_NAMES, FULL_LIMIT, WEIGHT_ONLY_LIMIT
 from exports import HYBRID, ROW, SPARSE, Draft, draft_of, random_model
 from fp8_server import LLM
 from numerics import ON_GPU
+from small_models import MODELS, small_model
 
 IDS = expected("base-bf16")["input_ids"].tolist()
 SCRIPT = Path(__file__).parents[3] / "support/run_rank.py"
@@ -55,7 +56,7 @@ def assert_ranks_match_one(folder, size, cases, device, dtype):
         tokens, logprobs = zip(*decoded, strict=True)
         with LLM(case.pop("model_id"), **case, max_batch_size=2, max_batch_total_tokens=512) as alone:
             wanted, continued = alone.logits(IDS), alone.logits([*IDS[:40], *tokens])[39:-1].log_softmax(1)
-        exact = name in ("weight-only", "phi3", "biases", "next")
+        exact = name in ("weight-only", "phi3", "biases", "next", *MODELS)
         assert relative_error(logits, wanted) < (WEIGHT_ONLY_LIMIT if exact else FULL_LIMIT)[dtype], name
         # A decode step that read a wrong page or head would be off by several units.
         assert logprobs == pytest.approx(continued[range(4), tokens].tolist(), abs=0.25), name
@@ -74,6 +75,13 @@ def test_two_ranks_of_a_model_with_recurrent_layers_match_one(tmp_path):
     cases = {"next": {"model_id": str(tmp_path / "next"), "max_total_tokens": 128}}
     cases["weight-only"] = {"model_id": str(CHECKPOINTS / "families/qwen3_5_moe"), "weight_only": True}
     cases["qwen3.5"] = {"model_id": str(CHECKPOINTS / "families/qwen3_5_moe")}
+
+    assert_ranks_match_one(tmp_path, 2, cases, "cpu", torch.float32)
+
+
+@pytest.mark.slow
+def test_two_ranks_of_each_family_match_one(tmp_path):
+    cases = {name: {"model_id": str(draft_of(small_model(name), tmp_path / name).source)} for name in MODELS}
 
     assert_ranks_match_one(tmp_path, 2, cases, "cpu", torch.float32)
 
