@@ -1,4 +1,4 @@
-"""A random delta net, and the inputs of a few sequences."""
+"""A random delta net or Mamba-2, and the inputs of a few sequences."""
 
 import torch
 
@@ -6,7 +6,7 @@ from fp8.numbers.product import Product
 from fp8.ops.attention.batch import Span, upload
 from fp8.ops.norms import Norm
 from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache, recurrent_tables
-from fp8.ops.recurrent.weights import Columns, DeltaWeights
+from fp8.ops.recurrent.weights import Columns, RecurrentWeights
 from numerics import randn
 from paged import room_for
 
@@ -22,7 +22,7 @@ class Net:
         columns = (Columns.by_key_head if by_key_head else Columns.by_kind)(key_heads, key_size, heads, value_size)
         rates = -torch.logspace(-4, 0.5, heads)  # From heads that remember thousands of tokens to those that forget.
         small = (randn(width, channels) / 2, rates, randn(heads, seed=1))
-        self.weights = DeltaWeights(*(tensor.to(device) for tensor in small), key_heads, columns)
+        self.weights = RecurrentWeights(*(tensor.to(device) for tensor in small), key_heads, columns)
         self.norm = Norm((1 + randn(value_size, seed=2) / 4).to(device), 1e-6)
 
     def poisoned_cache(self, dtype):
@@ -48,3 +48,20 @@ class Net:
             scales = (torch.full((len(real), 1), 0.5), 1 + randn(width, 1).abs())
             products.append(Product(*(tensor.to(self.device) for tensor in (parts, *scales))))
         return products
+
+
+class MambaNet(Net):
+    def __init__(self, device, key_heads, heads, key_size, value_size, width=4, longest=140, bias=True):
+        super().__init__(device, key_heads, heads, key_size, value_size, width=width, longest=longest)
+        channels = self.weights.convolution.shape[1]
+        self.widths = (channels + heads * value_size + heads,)
+        self.weights = self.weights._replace(
+            columns=Columns.of_mamba(key_heads, key_size, heads, value_size),
+            convolution_bias=(randn(channels, seed=3) / 2).to(device) if bias else None,
+            skips=(4 * randn(heads, seed=4)).to(device),
+        )
+        self.norm = Norm((1 + randn(heads * value_size, seed=2) / 4).to(device), 1e-6)
+
+    def inputs(self, step, padding=0):
+        """One product holds the time steps too."""
+        return super().inputs(step, padding) * 2

@@ -16,7 +16,7 @@ _FIELDS = tl.constexpr(SPAN_FIELDS)
 
 
 def convolve(qkvz: Source, net: Net, batch: RecurrentBatch, mixed: Tensor) -> None:
-    """Fill the longer spans' rows of `mixed` [rows, channels]: activated, and with unit queries and keys."""
+    """Fill the longer spans' rows of `mixed` [rows, channels]: activated. A delta net's queries and keys are unit."""
     heads = 2 * net.KEY_HEADS.value + net.HEADS.value
     block = max(net.KEY_BLOCK.value, net.VALUE_BLOCK.value)
     options = launch_options(mixed.device)
@@ -81,8 +81,10 @@ def _convolve_kernel(
             inputs += tl.load(ring_entry(net, source, positions - back) + channels[None, :], held, 0.0)
         tap = tl.load(net.taps + (net.WIDTH - 1 - back) * net.CHANNELS + channels, exists, 0.0)
         sums += inputs.to(tl.float32) * tap.to(tl.float32)[None, :]
+    if net.tap_biases is not None:
+        sums += tl.load(net.tap_biases + channels, exists, 0.0).to(tl.float32)[None, :]
     sums *= sigmoid(sums)
-    if tl.program_id(0) < 2 * net.KEY_HEADS:
+    if net.DELTA and tl.program_id(0) < 2 * net.KEY_HEADS:
         sums *= tl.rsqrt(tl.sum(sums * sums, 1, keep_dims=True) + 1e-6)
     places = mixed + (first_row + positions - start).to(tl.int64) * net.CHANNELS + channels[None, :]
     tl.store(places, sums.to(AS), real & exists[None, :])

@@ -1,4 +1,4 @@
-"""The delta net's step for one new token per sequence: convolution, gates and update, in one pass over the state."""
+"""A recurrent step for one new token per sequence: convolution, gates and update, in one pass over the state."""
 
 import triton
 import triton.language as tl
@@ -18,13 +18,13 @@ def advance_single_tokens(qkvz: Source, steps: Source, net: Net, batch: Recurren
     """Fill the first `batch.decode_rows` rows of `read`."""
     _, heads, _, value_size = net.states.shape
     block = min(VALUES_PER_PROGRAM, net.VALUE_BLOCK.value)
-    _delta_step_kernel[(-(-value_size // block), heads, batch.decode_rows)](
+    _recurrent_step_kernel[(-(-value_size // block), heads, batch.decode_rows)](
         qkvz, steps, net, batch.singles, read, read.shape[0], block, num_warps=WARPS, **launch_options(read.device)
     )
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _delta_step_kernel(
+def _recurrent_step_kernel(
     qkvz: Source,
     steps: Source,
     net: Net,
@@ -59,6 +59,7 @@ def _delta_step_kernel(
     query, query_tap = _earlier_taps(net, query_channels, is_key, position, source)
     key, key_tap = _earlier_taps(net, key_channels, is_key, position, source)
     value, value_tap = _earlier_taps(net, value_channels, is_value, position, source)
+    skip = 0.0 if net.DELTA else tl.load(net.skips + head)
     await_inputs(EARLY, RELEASE=False)
 
     AS: tl.constexpr = net.rings.dtype.element_ty
@@ -68,14 +69,19 @@ def _delta_step_kernel(
     new_value = load_at(qkvz, row, value_offset(net, head) + values + net.VALUE, is_value, row_count).to(AS)
     rows = row + tl.zeros((1,), tl.int32)
     strength, log_decay = load_steps(net, steps, rows, head, rows >= 0, row_count)
-    query, key = _unit(_silu(query + query_tap * new_query)), _unit(_silu(key + key_tap * new_key))
+    query, key = _silu(query + query_tap * new_query), _silu(key + key_tap * new_key)
     value = _silu(value + value_tap * new_value)
 
     state = state.to(tl.float32) * tl.exp(log_decay)[:, None]
-    written = strength * (value - tl.sum(state * key[:, None], 0))
+    if net.DELTA:
+        query, key = _unit(query), _unit(key)
+        written = strength * (value - tl.sum(state * key[:, None], 0))
+    else:
+        written = strength * value
     state += key[:, None] * written[None, :]
     tl.store(state_of(net, target, head) + places, state.to(net.states.dtype.element_ty), inside)
-    tl.store(out, (tl.sum(state * query[:, None], 0) * net.KEY_SIZE**-0.5).to(AS), is_value)
+    found = tl.sum(state * query[:, None], 0)
+    tl.store(out, (found * net.KEY_SIZE**-0.5 if net.DELTA else found + skip * value).to(AS), is_value)
     _append(net, query_channels, shares_first, new_query, position, source, target)
     _append(net, key_channels, shares_first, new_key, position, source, target)
     _append(net, value_channels, is_value, new_value, position, source, target)
@@ -87,6 +93,8 @@ def _earlier_taps(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The convolution's sum over the tokens before this one, and the weight of this one."""
     sums = tl.zeros(channels.shape, tl.float32)
+    if net.tap_biases is not None:
+        sums += tl.load(net.tap_biases + channels, mask, 0.0).to(tl.float32)
     for back in tl.static_range(1, net.WIDTH):
         held = tl.load(ring_entry(net, slot, position - back) + channels, mask & (position >= back), 0.0)
         tap = tl.load(net.taps + (net.WIDTH - 1 - back) * net.CHANNELS + channels, mask, 0.0)

@@ -1,4 +1,4 @@
-"""The delta net for a step that may hold both single tokens and prompt chunks."""
+"""A recurrent layer for a step that may hold both single tokens and prompt chunks."""
 
 import torch
 import triton
@@ -15,13 +15,13 @@ from fp8.ops.recurrent.decode_kernel import advance_single_tokens
 from fp8.ops.recurrent.operands import Net, net_of, padded, value_offset
 from fp8.ops.recurrent.prefill_kernel import advance_chunks
 from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache
-from fp8.ops.recurrent.weights import DeltaWeights
+from fp8.ops.recurrent.weights import RecurrentWeights
 
 
 def delta_net(
     qkvz: Product,
     steps: Product,
-    weights: DeltaWeights,
+    weights: RecurrentWeights,
     norm: Norm,
     cache: RecurrentCache,
     batch: RecurrentBatch,
@@ -36,19 +36,23 @@ def delta_net(
     if rows > batch.decode_rows:
         advance_chunks(source, step_source, net, batch, read)
 
-    fused = size == padded(size)
+    # A norm spans a head of the delta net, and a group of heads in Mamba-2.
+    width = size if weights.is_delta_net else size * net.GROUP.value
+    fused = width == padded(width)
     output = Output(rows, heads * size, read.dtype, device, rounding if fused else None)
     block = power_of_two_above(heads * size) if output.mode == "row" else max(COLUMNS_PER_PROGRAM, output.group)
-    heads_at_once = max(block // padded(size), 1)
-    _gated_norm_kernel[(rows, -(-heads // heads_at_once))](
+    norms_at_once = max(block // padded(width), 1)
+    _gated_norm_kernel[(rows, -(-heads * size // (width * norms_at_once)))](
         read,
         source,
         net,
         norm.weight,
         norm.eps,
         output.target,
-        heads_at_once,
-        num_warps=warps_for(block, ELEMENTS_PER_THREAD),
+        norms_at_once,
+        width,
+        padded(width),
+        num_warps=warps_for(norms_at_once * padded(width), ELEMENTS_PER_THREAD),
         **launch_options(device),
     )
     return output.result() if fused else quantize(output.data, rounding)
@@ -62,19 +66,23 @@ def _gated_norm_kernel(
     weight: tl.tensor,
     eps: tl.tensor,
     target: Target,
-    HEADS: tl.constexpr,
+    NORMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    heads, dims = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, net.VALUE_BLOCK)[None, :]
-    mask = (heads < net.HEADS) & (dims < net.VALUE_SIZE)
-    gains = tl.load(weight + dims, dims < net.VALUE_SIZE, 0.0).to(tl.float32)
+    norms, dims = tl.program_id(1) * NORMS + tl.arange(0, NORMS)[:, None], tl.arange(0, BLOCK)[None, :]
+    mask = (norms < target.COLS // WIDTH) & (dims < WIDTH)
+    features = norms * WIDTH + dims
+    gains = tl.load(weight + dims, dims < WIDTH, 0.0) if net.DELTA else tl.load(weight + features, mask, 0.0)
     await_inputs(EARLY)
-    offsets = tl.program_id(0).to(tl.int64) * target.COLS + heads * net.VALUE_SIZE + dims
+    offsets = tl.program_id(0).to(tl.int64) * target.COLS + features
     values = tl.load(read + offsets, mask, 0.0).to(tl.float32)
-    gates = load_row(qkvz, value_offset(net, heads) + dims + net.GATE, mask)
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / net.VALUE_SIZE + eps) * gains
-    values *= gates * sigmoid(gates)
-    if net.VALUE_SIZE == net.VALUE_BLOCK:
-        store_row(target, tl.reshape(values, (HEADS * net.VALUE_BLOCK,)), tl.program_id(1) * HEADS * net.VALUE_BLOCK)
+    gates = load_row(qkvz, (value_offset(net, norms) + dims if net.DELTA else features) + net.GATE, mask)
+    gated = values * gates * sigmoid(gates)
+    measured = values if net.DELTA else gated
+    values = gated * tl.rsqrt(tl.sum(measured * measured, 1, keep_dims=True) / WIDTH + eps) * gains.to(tl.float32)
+    if WIDTH == BLOCK:
+        store_row(target, tl.reshape(values, (NORMS * BLOCK,)), tl.program_id(1) * NORMS * BLOCK)
     else:
         tl.store(target.data + offsets, values.to(target.data.dtype.element_ty), mask)

@@ -1,4 +1,4 @@
-"""A delta net as its kernels see it."""
+"""A recurrent layer as its kernels see it."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from fp8.numbers.kernels.launch import power_of_two_above
 from fp8.numbers.kernels.operands import Source, load_at
 from fp8.ops.activations.kernel import sigmoid
 from fp8.ops.recurrent.state import RecurrentCache
-from fp8.ops.recurrent.weights import DeltaWeights
+from fp8.ops.recurrent.weights import RecurrentWeights
 
 
 class Net(NamedTuple):
@@ -18,6 +18,9 @@ class Net(NamedTuple):
     taps: Any
     decay_rates: Any
     step_biases: Any
+    tap_biases: Any
+    skips: Any
+    DELTA: tl.constexpr  # Otherwise it is Mamba-2.
     HEADS: tl.constexpr
     KEY_HEADS: tl.constexpr
     GROUP: tl.constexpr
@@ -41,11 +44,12 @@ def padded(size: int) -> int:
     return max(power_of_two_above(size), 16)
 
 
-def net_of(weights: DeltaWeights, cache: RecurrentCache) -> Net:
+def net_of(weights: RecurrentWeights, cache: RecurrentCache) -> Net:
     _, heads, key_size, value_size = cache.states.shape
     sizes = (heads, weights.key_heads, heads // weights.key_heads, key_size, value_size)
     constants = (*sizes, padded(key_size), padded(value_size), *weights.convolution.shape, *weights.columns)
-    return Net(*cache, weights.convolution, weights.decay_rates, weights.step_biases, *map(tl.constexpr, constants))
+    small = (weights.convolution, weights.decay_rates, weights.step_biases, weights.convolution_bias, weights.skips)
+    return Net(*cache, *small, *map(tl.constexpr, (weights.is_delta_net, *constants)))
 
 
 @triton.jit
@@ -71,9 +75,9 @@ def load_steps(
 ) -> tuple[tl.tensor, tl.tensor]:
     """For a vector of rows: the write strength and the log of the decay. Both are 0 where a row is not `real`."""
     column = head // net.GROUP * net.STEP_STRIDE + head % net.GROUP + tl.zeros_like(rows)
-    strength = sigmoid(load_at(steps, rows, column, real, row_count))
     raw = load_at(steps, rows, column + net.STEP, real, row_count) + tl.load(net.step_biases + head)
     # softplus. The series keeps the small steps that 1 + small would round away.
     small = tl.exp(-tl.abs(raw))
     step = tl.maximum(raw, 0.0) + tl.where(small < 0.002, small - 0.5 * small * small, tl.log(1.0 + small))
+    strength = sigmoid(load_at(steps, rows, column, real, row_count)) if net.DELTA else step
     return tl.where(real, strength, 0.0), tl.where(real, step * tl.load(net.decay_rates + head), 0.0)

@@ -1,9 +1,10 @@
-"""The delta rule over prompts, a chunk at a time, on the tensor cores.
+"""The recurrence over prompts, a chunk at a time, on the tensor cores.
 
 In a chunk, with Q, K and V as rows, b the write strengths and G the running sum of the log decays, let
 D[i, j] = exp(G[i] - G[j]) for i >= j, and T the inverse of I + (the part of b * K K' * D below the diagonal).
 From the state S, the tokens write U = T (b * (V - exp(G) * K S)) and read exp(G) * Q S + (Q K' * D) U.
 T and Q K' * D need no state, so all chunks compute them at once, and a scan then does the rest.
+Mamba-2 needs no T: its tokens write U = b * V, where b is the time step.
 """
 
 import torch
@@ -37,16 +38,19 @@ def advance_chunks(qkvz: Source, steps: Source, net: Net, batch: RecurrentBatch,
     rows, device = read.shape[0], read.device
     chunks, heads = batch.chunks.shape[0], net.HEADS.value
     mixed = read.new_empty(rows, net.CHANNELS.value)
-    solved = read.new_empty(chunks, heads, 2, CHUNK, CHUNK)
+    scores = read.new_empty(chunks, heads, CHUNK, CHUNK)
     log_decays = torch.empty((chunks, heads, CHUNK), dtype=torch.float32, device=device)
+    # What turns values into U: T with the strengths, or the strengths alone.
+    writes = torch.empty_like(scores if net.DELTA.value else log_decays)
+    solved = (scores, writes, log_decays)
     options = launch_options(device)
     convolve(qkvz, net, batch, mixed)
     _solve_kernel[(heads, chunks)](
-        mixed, steps, net, batch.longer, batch.chunks, solved, log_decays, rows, num_warps=SOLVE_WARPS, **options
+        mixed, steps, net, batch.longer, batch.chunks, *solved, rows, num_warps=SOLVE_WARPS, **options
     )
     block, stages = scan_tiling(net, device)
     _scan_kernel[(-(-net.VALUE_SIZE.value // block), heads, batch.longer.shape[0])](
-        mixed, solved, log_decays, net, batch.longer, read, block, num_warps=SCAN_WARPS, num_stages=stages, **options
+        mixed, *solved, net, batch.longer, read, block, num_warps=SCAN_WARPS, num_stages=stages, **options
     )
 
 
@@ -67,7 +71,8 @@ def _solve_kernel(
     net: Net,
     longer: tl.tensor,
     chunks: tl.tensor,
-    solved: tl.tensor,
+    scores: tl.tensor,
+    writes: tl.tensor,
     log_decays: tl.tensor,
     row_count: tl.tensor,
     EARLY: tl.constexpr,
@@ -89,9 +94,20 @@ def _solve_kernel(
 
     later, earlier = tokens[:, None], tokens[None, :]
     decays = tl.exp(tl.where(later >= earlier, running[:, None] - running[None, :], float("-inf")))
-    places = solved + (2 * at + later) * _CHUNK + earlier
-    tl.store(places + _CHUNK * _CHUNK, (tl.dot(queries, keys.T) * decays).to(solved.dtype.element_ty))
-    overlaps = tl.where(later > earlier, tl.dot(keys, keys.T) * decays * strengths[:, None], 0.0).to(tl.float16)
+    square = (at + later) * _CHUNK + earlier
+    tl.store(scores + square, (tl.dot(queries, keys.T) * decays).to(scores.dtype.element_ty))
+    if net.DELTA:
+        inverse = _invert(tl.dot(keys, keys.T) * decays * strengths[:, None])
+        tl.store(writes + square, (inverse * strengths[None, :]).to(writes.dtype.element_ty))
+    else:
+        tl.store(writes + at + tokens, strengths)
+
+
+@triton.jit
+def _invert(matrix: tl.tensor) -> tl.tensor:
+    """The inverse of I plus the part of `matrix` below the diagonal."""
+    later, earlier = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    overlaps = tl.where(later > earlier, matrix, 0.0).to(tl.float16)
     # Inverses of blocks on the diagonal are joined in pairs. Unlike a power series, every entry stays about 1 or less.
     apart = later ^ earlier
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -overlaps.to(tl.float32), 0.0))
@@ -99,13 +115,14 @@ def _solve_kernel(
         between = tl.where(apart >> level == 1, -overlaps, 0.0).to(tl.float16)
         blocks = inverse.to(tl.float16)
         inverse = tl.dot(tl.dot(blocks, between).to(tl.float16), blocks, inverse)
-    tl.store(places, (inverse * strengths[None, :]).to(solved.dtype.element_ty))
+    return inverse
 
 
 @triton.jit
 def _scan_kernel(
     mixed: tl.tensor,
-    solved: tl.tensor,
+    scores: tl.tensor,
+    writes: tl.tensor,
     log_decays: tl.tensor,
     net: Net,
     longer: tl.tensor,
@@ -127,6 +144,7 @@ def _scan_kernel(
     places, inside = dims * net.VALUE_SIZE + values, (dims < net.KEY_SIZE) & is_value
     state = tl.load(state_of(net, tl.load(span + 2), head) + places, inside & (start > 0), 0.0).to(tl.float32)
     columns = head * net.VALUE_SIZE + values
+    skip = 0.0 if net.DELTA else tl.load(net.skips + head)
     done = start
     for save in range(saves):
         end = tl.load(span + 5 + 2 * save)
@@ -138,14 +156,18 @@ def _scan_kernel(
             wide_rows = rows.to(tl.int64)[:, None]
             given = tl.load(mixed + wide_rows * net.CHANNELS + 2 * net.KEY_HEADS * net.KEY_SIZE + columns, mask, 0.0)
             at = ((chunk_offset + chunk) * net.HEADS + head).to(tl.int64) * _CHUNK
-            square = solved + (2 * at + tokens[:, None]) * _CHUNK + tokens[None, :]
-            inverse, scores = tl.load(square), tl.load(square + _CHUNK * _CHUNK)
+            square = (at + tokens[:, None]) * _CHUNK + tokens[None, :]
+            write, score = tl.load(writes + (square if net.DELTA else at + tokens)), tl.load(scores + square)
             running, whole = tl.load(log_decays + at + tokens)[:, None], tl.load(log_decays + at + _CHUNK - 1)
 
             before, decay = state.to(AS), tl.exp(running)
-            written = tl.dot(inverse, (given - decay * tl.dot(keys, before)).to(AS))
+            if net.DELTA:
+                written = tl.dot(write, (given - decay * tl.dot(keys, before)).to(AS))
+            else:
+                written = write[:, None] * given
             state = tl.dot(keys.T, (written * tl.exp(whole - running)).to(AS), state * tl.exp(whole))
-            out = tl.dot(scores, written.to(AS), decay * tl.dot(queries, before)) * net.KEY_SIZE**-0.5
+            out = tl.dot(score, written.to(AS), decay * tl.dot(queries, before))
+            out = out * net.KEY_SIZE**-0.5 if net.DELTA else out + skip * given.to(tl.float32)
             tl.store(read + wide_rows * (net.HEADS * net.VALUE_SIZE) + columns, out.to(AS), mask)
         target = state_of(net, tl.load(span + 6 + 2 * save), head)
         tl.store(target + places, state.to(net.states.dtype.element_ty), inside)

@@ -1,4 +1,4 @@
-"""The gated delta net in plain torch, a token at a time."""
+"""The recurrent layers in plain torch, a token at a time."""
 
 import torch
 from torch import Tensor
@@ -9,18 +9,30 @@ from fp8.numbers.rounding import Activations, Rounding, as_input
 from fp8.ops.attention.batch import Span
 from fp8.ops.norms import Norm
 from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache, Slots
-from fp8.ops.recurrent.weights import DeltaWeights
+from fp8.ops.recurrent.weights import RecurrentWeights
 
 
-def delta_net(
+def recur(
     qkvz: Product,
     steps: Product,
-    weights: DeltaWeights,
+    weights: RecurrentWeights,
     norm: Norm,
     cache: RecurrentCache,
     batch: RecurrentBatch,
     rounding: Rounding | None,
 ) -> Activations:
+    read, gates = _read(qkvz.finish(torch.float32), steps.finish(torch.float32), weights, cache, batch)
+    if weights.is_delta_net:
+        return as_input(norm.apply(read).flatten(1) * silu(gates), cache.inputs.dtype, rounding)
+    groups = (read.flatten(1) * silu(gates)).unflatten(1, (weights.key_heads, -1))
+    by_group = norm._replace(weight=norm.weight.view(weights.key_heads, -1))
+    return as_input(by_group.apply(groups).flatten(1), cache.inputs.dtype, rounding)
+
+
+def _read(
+    projected: Tensor, step_inputs: Tensor, weights: RecurrentWeights, cache: RecurrentCache, batch: RecurrentBatch
+) -> tuple[Tensor, Tensor]:
+    """What the tokens read [rows, heads, value size], and their output gates [rows, heads * value size]."""
     _, heads, key_size, value_size = cache.states.shape
     columns, key_heads = weights.columns, weights.key_heads
     group = heads // key_heads
@@ -28,24 +40,25 @@ def delta_net(
     def gather(values: Tensor, first: int, stride: int, width: int) -> Tensor:
         return values[:, first:].unfold(1, width, stride)[:, :key_heads].flatten(1)
 
-    projected, step_inputs = qkvz.finish(torch.float32), steps.finish(torch.float32)
     queries, keys = (gather(projected, first, columns.key_stride, key_size) for first in (columns.query, columns.key))
     values, gates = (
         gather(projected, first, columns.value_stride, group * value_size) for first in (columns.value, columns.gate)
     )
     inputs = torch.cat((queries, keys, values), 1).to(cache.inputs.dtype)
-    strengths = gather(step_inputs, 0, columns.step_stride, group).sigmoid()
     time_steps = softplus(gather(step_inputs, columns.step, columns.step_stride, group) + weights.step_biases)
+    strengths = gather(step_inputs, 0, columns.step_stride, group).sigmoid() if weights.is_delta_net else time_steps
     decays = (weights.decay_rates * time_steps).exp()
 
     read = projected.new_zeros(len(projected), heads, value_size)
     row = 0
     for span in batch.spans:
         rows = slice(row, row + span.length)
-        mixed = silu(_convolve(inputs[rows], weights.convolution, cache.inputs, span))
-        read[rows] = _recur(mixed, strengths[rows], decays[rows], key_heads, cache.states, span)
+        mixed = _convolve(inputs[rows], weights.convolution, cache.inputs, span)
+        if weights.convolution_bias is not None:
+            mixed += weights.convolution_bias
+        read[rows] = _scan(silu(mixed), strengths[rows], decays[rows], weights, cache.states, span)
         row = rows.stop
-    return as_input(norm.apply(read).flatten(1) * silu(gates), cache.inputs.dtype, rounding)
+    return read, gates
 
 
 def _saves(span: Span) -> dict[int, int]:
@@ -63,10 +76,14 @@ def _convolve(inputs: Tensor, taps: Tensor, rings: Tensor, span: Span) -> Tensor
     return (padded.float().unfold(0, width, 1) * taps.T).sum(2)
 
 
-def _recur(mixed: Tensor, strengths: Tensor, decays: Tensor, key_heads: int, states: Tensor, span: Span) -> Tensor:
+def _scan(
+    mixed: Tensor, strengths: Tensor, decays: Tensor, weights: RecurrentWeights, states: Tensor, span: Span
+) -> Tensor:
     _, heads, key_size, value_size = states.shape
+    key_heads = weights.key_heads
     paired = mixed[:, : 2 * key_heads * key_size].unflatten(1, (2, key_heads, 1, key_size))
-    paired = paired * (paired.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    if weights.is_delta_net:
+        paired = paired * (paired.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     queries, keys = paired.repeat_interleave(heads // key_heads, 2).unbind(1)
     values = mixed[:, 2 * key_heads * key_size :].unflatten(1, (heads, 1, value_size))
     state = states[Slots.of(span).source].float() if span.start else mixed.new_zeros(states.shape[1:])
@@ -74,8 +91,10 @@ def _recur(mixed: Tensor, strengths: Tensor, decays: Tensor, key_heads: int, sta
     read = []
     for token, (query, key, value) in enumerate(zip(queries, keys, values, strict=True)):
         state = state * decays[token, :, None, None]
-        state.baddbmm_(key.mT, strengths[token, :, None, None] * (value - key @ state))
+        written = value - key @ state if weights.is_delta_net else value
+        state.baddbmm_(key.mT, strengths[token, :, None, None] * written)
         read.append(query @ state)
         if (end := span.start + token + 1) in saves:
             states[saves[end]] = state
-    return torch.stack(read)[:, :, 0] * key_size**-0.5
+    found = torch.stack(read)[:, :, 0]
+    return found * key_size**-0.5 if weights.skips is None else found + weights.skips[:, None] * values[:, :, 0]

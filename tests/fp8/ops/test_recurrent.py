@@ -1,4 +1,4 @@
-"""The delta net's kernels against its twin, which runs the recurrence a token at a time in float32."""
+"""The recurrent kernels against their twin, which runs the recurrence a token at a time in float32."""
 
 from itertools import pairwise
 
@@ -11,7 +11,7 @@ from fp8.numbers.rounding import Rounding, real_values
 from fp8.ops.recurrent import kernel, twin
 from fp8.ops.recurrent.state import Slots
 from numerics import E4M3, KERNEL_DTYPE, ON_GPU
-from recurrent import Net
+from recurrent import MambaNet, Net
 
 # About eight roundings to bfloat16 lie between the inputs and the result, at 0.0017 each.
 LIMIT = 0.008
@@ -24,7 +24,7 @@ def assert_same_steps(net, steps, rounding=None, padding=0):
     for step in steps:
         batch, real = net.batch(step, padding)
         actual = kernel.delta_net(*net.inputs(step, padding), net.weights, net.norm, ours, batch, rounding)
-        wanted = twin.delta_net(*net.inputs(step, padding), net.weights, net.norm, theirs, batch, None)
+        wanted = twin.recur(*net.inputs(step, padding), net.weights, net.norm, theirs, batch, None)
         lengths = [length for _, _, length, _ in step]
         for got, exact in zip(real_values(actual)[real].split(lengths), wanted[real].split(lengths), strict=True):
             assert relative_error(got[-512:], exact[-512:]) < (0.035 if rounding else LIMIT)  # e4m3's noise is 0.026.
@@ -33,32 +33,33 @@ def assert_same_steps(net, steps, rounding=None, padding=0):
 
 
 @pytest.mark.parametrize(
-    "shape",
+    ("kind", "sizes", "options"),
     [
-        {"key_heads": 1, "heads": 2, "key_size": 128, "value_size": 128},
-        pytest.param(
-            {"key_heads": 2, "heads": 6, "key_size": 24, "value_size": 40, "by_key_head": True, "width": 3},
-            marks=pytest.mark.slow,
-        ),
+        (Net, (1, 2, 128, 128), {}),
+        pytest.param(MambaNet, (1, 2, 128, 64), {}, marks=pytest.mark.slow),
+        pytest.param(Net, (2, 6, 24, 40), {"by_key_head": True, "width": 3}, marks=pytest.mark.slow),
+        pytest.param(MambaNet, (2, 6, 24, 80), {"bias": False, "width": 3}, marks=pytest.mark.slow),
     ],
 )
-def test_ragged_chunks_and_single_tokens_match_the_recurrence(shape, device):
+def test_ragged_chunks_and_single_tokens_match_the_recurrence(kind, sizes, options, device):
     first = [(0, 0, 1, IN_PLACE), (1, 0, 63, Slots(1, 1)), (2, 0, 65, Slots(2, 2))]
     second = [(2, 65, 1, Slots(2, 2)), (0, 1, 2, IN_PLACE), (1, 63, 67, Slots(1, 1))]
     third = [(0, 3, 1, IN_PLACE), (1, 130, 1, Slots(1, 1))]
 
-    assert_same_steps(Net(device, **shape), [first, second, third], padding=2)
+    assert_same_steps(kind(device, *sizes, **options), [first, second, third], padding=2)
 
 
 @pytest.mark.parametrize("granularity", ["row", (1, 128)])
-def test_the_result_is_rounded_for_the_next_product(granularity, device):
+@pytest.mark.parametrize(("kind", "sizes"), [(Net, (1, 3, 16, 64)), (MambaNet, (2, 4, 16, 32))])
+def test_the_result_is_rounded_for_the_next_product(kind, sizes, granularity, device):
     steps = [[(0, 0, 5, IN_PLACE)], [(0, 5, 1, IN_PLACE)]]
 
-    assert_same_steps(Net(device, 1, 3, 16, 64), steps, Rounding(granularity, E4M3, 448.0))
+    assert_same_steps(kind(device, *sizes), steps, Rounding(granularity, E4M3, 448.0))
 
 
-def test_a_snapshot_goes_on_as_its_sequence_did(device):
-    net = Net(device, 1, 1, 32, 32)
+@pytest.mark.parametrize("kind", [Net, pytest.param(MambaNet, marks=pytest.mark.slow)])
+def test_a_snapshot_goes_on_as_its_sequence_did(kind, device):
+    net = kind(device, 1, 1, 32, 32)
     steps = [
         [(0, 0, 63, IN_PLACE)],
         [(0, 63, 70, Slots(0, 0, ((64, 1), (128, 2))))],
@@ -68,7 +69,7 @@ def test_a_snapshot_goes_on_as_its_sequence_did(device):
     assert_same_steps(net, steps)
 
     def run(cache, step):
-        return twin.delta_net(*net.inputs(step), net.weights, net.norm, cache, net.batch(step)[0], None)
+        return twin.recur(*net.inputs(step), net.weights, net.norm, cache, net.batch(step)[0], None)
 
     cache = net.poisoned_cache(torch.float32)
     last = [run(cache, step) for step in steps][-1]
@@ -87,9 +88,18 @@ def test_equal_keys_written_at_full_strength_stay_accurate(device):
 
 
 @ON_GPU
-@pytest.mark.parametrize("heads", [32, 48])
-def test_the_state_does_not_drift_over_8192_tokens_at_real_sizes(heads, device):
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        (Net, (16, 32, 128, 128)),
+        (Net, (16, 48, 128, 128)),
+        (MambaNet, (8, 64, 128, 64)),
+        (MambaNet, (2, 32, 128, 80)),
+        (MambaNet, (2, 64, 256, 64)),
+    ],
+)
+def test_the_state_does_not_drift_over_8192_tokens_at_real_sizes(kind, sizes, device):
     edges = [0, 8000, *range(8192, 8200)]
     steps = [[(0, start, end - start, IN_PLACE)] for start, end in pairwise(edges)]
 
-    assert_same_steps(Net(device, 16, heads, 128, 128, longest=8200), steps)
+    assert_same_steps(kind(device, *sizes, longest=8200), steps)

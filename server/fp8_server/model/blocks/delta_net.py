@@ -6,8 +6,8 @@ from itertools import accumulate
 import torch
 
 from fp8.numbers.product import Product
-from fp8.ops.recurrent import delta_net
-from fp8.ops.recurrent.weights import Columns, DeltaWeights
+from fp8.ops.recurrent import recur
+from fp8.ops.recurrent.weights import Columns, RecurrentWeights
 from fp8_server.model.blocks.base import Block, Builder, Input
 from fp8_server.model.blocks.norms import RmsNorm
 from fp8_server.model.blocks.state import RecurrentState, SlotKind, StepState
@@ -83,7 +83,7 @@ class DeltaNetModule:
         heads = state.heads.units_of(shard)
         key_heads = block.key_heads // shard.size
         columns = Columns.by_key_head if block.stored_by_key_head else Columns.by_kind
-        self._weights = DeltaWeights(
+        self._weights = RecurrentWeights(
             torch.cat([taps[run.start : run.stop, 0] for run in runs]).T.contiguous(),
             -log_rates[heads.start : heads.stop].exp(),
             step_biases[heads.start : heads.stop].clone(),
@@ -97,6 +97,4 @@ class DeltaNetModule:
         steps = self._steps.multiply(for_steps)
         cache = step.caches[self._cache_name]
         batch = step.batches[SlotKind()]
-        return self._output.multiply(
-            delta_net(qkvz, steps, self._weights, self._norm, cache, batch, self._output.rounding)
-        )
+        return self._output.multiply(recur(qkvz, steps, self._weights, self._norm, cache, batch, self._output.rounding))
