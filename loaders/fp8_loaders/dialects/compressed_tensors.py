@@ -1,14 +1,15 @@
 """compressed-tensors, as llmcompressor writes it: groups of target layers, each with its own scheme."""
 
 import re
+from dataclasses import replace
 
 from fp8.numbers.scaled_tensor import Granularity
-from fp8_loaders.dialects.description import EVERY_MODULE, USE_FP8, Dialect, Scheme, exactly, regex
+from fp8_loaders.dialects.description import EVERY_MODULE, MX_GROUP, MXFP8, USE_FP8, Dialect, Scheme, exactly, regex
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.settings import Settings
 
 NAME = "compressed-tensors"
-_FORMATS = ("float-quantized", "naive-quantized", "mixed-precision", "dense")
+_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision", "dense")
 _MERGED = ("weight_input", "weight_output")
 
 
@@ -19,6 +20,8 @@ def describe(config: Settings) -> Dialect:
         raise sparsity.refuse("format", "Sparse storage is not supported. Export with dense weights.")
     if kv_cache := config.section("kv_cache_scheme"):
         _require_fp8(kv_cache)
+        if _has_exponent_scales(kv_cache):
+            raise kv_cache.refuse("scale_dtype", "A cache in MXFP8 is not supported. Export with float KV scales.")
     by_target: dict[str, Scheme] = {}
     for group in config.section("config_groups").sections().values():
         targets = group.texts("targets")
@@ -56,14 +59,32 @@ def _scheme(group: Settings) -> Scheme:
     _require_plain_storage(group)
     if group.get("output_activations"):
         raise group.refuse("output_activations", "Quantized outputs are not supported. Export without them.")
+    if inputs:
+        _require_fp8(inputs)
+    if _has_exponent_scales(weights) or _has_exponent_scales(inputs):
+        return _mxfp8(weights, inputs)
     if not inputs:
         return Scheme(_granularity(weights), None)
-    _require_fp8(inputs)
     activations = _granularity(inputs)
     static = not inputs.flag("dynamic")
     if static and activations != "tensor":
         raise inputs.refuse("strategy", "Static input scales must be per tensor. Export with dynamic activations.")
     return Scheme(_granularity(weights), activations, static)
+
+
+def _mxfp8(weights: Settings, inputs: Settings) -> Scheme:
+    for arguments in filter(None, (weights, inputs)):
+        if not _has_exponent_scales(arguments):
+            raise arguments.refuse("scale_dtype", "In MXFP8 it must be uint8 for weights and activations alike.")
+        if _granularity(arguments) != MXFP8.weights:
+            raise arguments.refuse("group_size", f"In MXFP8 it must be {MX_GROUP}, with the strategy group.")
+    if inputs and not inputs.flag("dynamic"):
+        raise inputs.refuse("dynamic", "MXFP8 computes its input scales. Export with dynamic activations.")
+    return MXFP8 if inputs else replace(MXFP8, activations=None)
+
+
+def _has_exponent_scales(arguments: Settings) -> bool:
+    return re.search("uint8|e8m0", str(arguments.get("scale_dtype"))) is not None
 
 
 def _granularity(arguments: Settings) -> Granularity:
@@ -84,8 +105,6 @@ def _granularity(arguments: Settings) -> Granularity:
 
 def _require_fp8(arguments: Settings) -> None:
     kind = f"{arguments.text('type', 'int').lower()}{arguments.count('num_bits', 8)}"
-    if kind == "float8" and re.search("uint8|e8m0", str(arguments.get("scale_dtype"))):
-        kind = "MXFP8"
     if kind != "float8":
         raise CheckpointError(f"{arguments.where.rstrip('.')} is {kind}, which is not supported. {USE_FP8}")
     if not arguments.flag("symmetric", True):

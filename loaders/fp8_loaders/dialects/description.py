@@ -27,6 +27,11 @@ class Scheme:
     activation_dtype: torch.dtype | None = None  # None: the weight's format.
 
 
+MX_GROUP = 32
+# A power of two, stored as its exponent, for each 32 values along a row.
+MXFP8 = Scheme((1, MX_GROUP), (1, MX_GROUP), power_of_two=True)
+
+
 @dataclass(frozen=True, slots=True)
 class Dialect:
     name: str

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from fp8_loaders.dialects.description import EVERY_MODULE, USE_FP8, Dialect, Scheme, exactly
+from fp8_loaders.dialects.description import EVERY_MODULE, MX_GROUP, MXFP8, USE_FP8, Dialect, Scheme, exactly
 from fp8_loaders.files.settings import Settings
 
 _ALGORITHMS = {
     "FP8": Scheme("tensor", "tensor", static=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("row", "row"),
     "FP8_PB_WO": Scheme((128, 128), None),
+    "MXFP8": MXFP8,
 }
 _KV_KEYS = ("kv_cache_quant_algo", "kv_cache_scheme")
 
@@ -47,6 +48,9 @@ def _scheme(settings: Settings) -> Scheme:
         raise settings.refuse("quant_algo", f"Only {', '.join(_ALGORITHMS)} are supported. {USE_FP8}")
     grouped = settings.section("config_groups").section("group_0").section("weights")
     sized = next((each for each in (settings, grouped) if each.has("group_size")), None)
-    if sized and isinstance(scheme.weights, tuple):
+    if scheme == MXFP8:
+        if sized and sized.count("group_size") != MX_GROUP:
+            raise sized.refuse("group_size", f"In MXFP8 it must be {MX_GROUP}.")
+    elif sized and isinstance(scheme.weights, tuple):
         return replace(scheme, weights=(sized.count("group_size"), sized.count("group_size")))
     return scheme

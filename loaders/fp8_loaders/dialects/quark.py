@@ -59,7 +59,7 @@ def _format(spec: Settings) -> torch.dtype:
     if spec.text("dtype") not in _FORMATS:
         raise spec.refuse("dtype", f"Only {' and '.join(_FORMATS)} are supported. {USE_FP8}")
     if spec.get("scale_format") == "e8m0":
-        raise spec.refuse("scale_format", f"MXFP8 is not supported. {USE_FP8}")
+        raise spec.refuse("scale_format", "Quark's MXFP8 is not supported. Export it with llmcompressor or ModelOpt.")
     return _FORMATS[spec.text("dtype")]
 
 

@@ -5,14 +5,26 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fp8.numbers.formats import E4M3
 from fp8.numbers.scaled_tensor import Granularity
 from fp8_loaders.dialects.compressed_tensors import NAME
-from fp8_loaders.dialects.description import Scheme
+from fp8_loaders.dialects.description import MXFP8, Scheme
 from fp8_loaders.export.staging import ExportError
 
 CANNOT_EXPRESS = "compressed-tensors cannot express that. Serve this checkpoint as it is, or quantize its 16-bit model."
+
+
+def is_mxfp8(scheme: Scheme) -> bool:
+    return scheme.power_of_two and scheme.weights == MXFP8.weights and scheme.activations in (None, MXFP8.activations)
+
+
+def as_exponent_bytes(module: str, scale: Tensor) -> Tensor:
+    exponents = scale.cpu().to(torch.float8_e8m0fnu)
+    if not torch.equal(exponents.float(), scale.cpu()):
+        raise ExportError(f"{module} is MXFP8, except that its weight scales are not powers of two. {CANNOT_EXPRESS}")
+    return exponents.view(torch.uint8)
 
 
 def require_expressible(module: str, scheme: Scheme, code_dtype: torch.dtype) -> None:
@@ -25,7 +37,7 @@ def require_expressible(module: str, scheme: Scheme, code_dtype: torch.dtype) ->
     if scheme.activations is not None and not scheme.static:
         if scheme.upper_bound is not None:
             obstacles.append(f"an activation upper bound (activation_scale_ub) of {scheme.upper_bound:g}")
-        if scheme.power_of_two:
+        if scheme.power_of_two and not is_mxfp8(scheme):
             obstacles.append("activation scales that are rounded to powers of two (ue8m0)")
         if isinstance(scheme.activations, tuple) and scheme.activations[0] > 1:
             obstacles.append("activation scales for blocks of several tokens")
@@ -57,12 +69,13 @@ def quantization_config(
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     assert scheme.weights is not None
     inputs = scheme.activations and _arguments(_strategy(scheme.activations, "token"), dynamic=not scheme.static)
-    return {
-        "targets": targets,
-        "format": "float-quantized" if inputs else "naive-quantized",
-        "weights": _arguments(_strategy(scheme.weights, "channel"), dynamic=False),
-        "input_activations": inputs,
-    }
+    weights = _arguments(_strategy(scheme.weights, "channel"), dynamic=False)
+    storage = "float-quantized" if inputs else "naive-quantized"
+    if is_mxfp8(scheme):
+        storage = "mxfp8-quantized"
+        for arguments in filter(None, (weights, inputs)):
+            arguments["scale_dtype"] = "torch.uint8"
+    return {"targets": targets, "format": storage, "weights": weights, "input_activations": inputs}
 
 
 def _strategy(granularity: Granularity, row_name: str) -> dict[str, Any]:

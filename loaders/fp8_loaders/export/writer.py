@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8 import ScaledTensor
 from fp8_loaders.dialects.description import Scheme
-from fp8_loaders.export.config import quantization_config, require_expressible
+from fp8_loaders.export.config import as_exponent_bytes, is_mxfp8, quantization_config, require_expressible
 from fp8_loaders.export.staging import ExportError
 from fp8_loaders.files.checkpoint import Checkpoint
 from fp8_loaders.files.headers import INDEX
@@ -100,14 +100,17 @@ class CheckpointWriter:
         static = linear.input_scale is not None
         activations = "tensor" if static else linear.activations
         bounds = (linear.scale_upper_bound, linear.power_of_two, linear.activation_dtype)
-        require_expressible(module, Scheme(weight.granularity, activations, static, *bounds), weight.data.dtype)
+        scheme = Scheme(weight.granularity, activations, static, *bounds)
+        require_expressible(module, scheme, weight.data.dtype)
         scale = weight.scale.reshape(1) if weight.granularity == "tensor" else weight.scale
+        if is_mxfp8(scheme):
+            scale = as_exponent_bytes(module, scale)
         # Scales are copied because they are often shared or views, which safetensors refuses.
         tensors = {f"{module}.weight": weight.data, f"{module}.weight_scale": scale.clone()}
         if linear.input_scale is not None:
             tensors[f"{module}.input_scale"] = linear.input_scale.to(torch.float32, copy=True).reshape(1)
         self._add(tensors)
-        self._schemes[module] = Scheme(weight.granularity, activations, static)
+        self._schemes[module] = Scheme(weight.granularity, activations, static, power_of_two=is_mxfp8(scheme))
 
     def _add(self, tensors: dict[str, Tensor]) -> None:
         """These stay in one shard: some loaders look for a weight's scales in its own file alone."""

@@ -53,8 +53,8 @@ class Inventory:
             values = torch.frombuffer(raw, dtype=FLOATS[tensor.dtype]).float()
         else:
             raise CheckpointError(
-                f"{tensor.name} is stored as {tensor.dtype}, but this scheme's scales are floats. MXFP8 and 4-bit "
-                "schemes are not supported: use an FP8 or 16-bit checkpoint of this model."
+                f"{tensor.name} is stored as {tensor.dtype}, but this scheme's scales are floats. Correct the "
+                "quantization config if the checkpoint is MXFP8. 4-bit schemes are not supported."
             )
         array = values.numpy()
         if (bad := array[~np.isfinite(array) | (array < 0)]).size:
