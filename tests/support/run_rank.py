@@ -30,7 +30,7 @@ if __name__ == "__main__":
             while engine.has_work:
                 tokens += engine.step().tokens
             decoded = [(token.id, token.logprobs.chosen) for token in tokens]
-            torch.save((logits, decoded, len(engine._runner._graphs)), folder / f"{name}.pt")
+            torch.save((logits, decoded, len(engine._runner._rooms)), folder / f"{name}.pt")
             engine.close()
             del engine  # NCCL waits for the graphs that use it.
         dist.destroy_process_group()

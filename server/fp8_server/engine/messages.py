@@ -88,10 +88,17 @@ class Failure(NamedTuple):
     message: str
 
 
+class DraftCounts(NamedTuple):
+    """Since the engine started, for the first draft of a round, the second, and so on."""
+
+    verified: tuple[int, ...] = ()
+    accepted: tuple[int, ...] = ()
+
+
 class StepReport(NamedTuple):
     """One finished step, and the engine's state after it."""
 
-    tokens: list[Token]
+    tokens: list[Token]  # Several for a request whose drafts were accepted.
     failures: list[Failure]
     started: list[int]  # Requests that left the queue for the first time.
     method: StepMethod | None  # None if no step finished.
@@ -100,3 +107,4 @@ class StepReport(NamedTuple):
     waiting: int
     held_tokens: int  # Cache capacity that running requests hold; 0 when every page has returned.
     preemptions: int = 0  # Since the engine started.
+    drafts: DraftCounts = DraftCounts()

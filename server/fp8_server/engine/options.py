@@ -51,6 +51,11 @@ class EngineOptions:
     cuda_memory_fraction: Annotated[float, Flag("Limits", "The share of the GPU's memory to use.", "SHARE")] = 1.0
     prefix_caching: Annotated[bool, Flag("Limits", "Reuse no prompt.", name="no-prefix-caching", prefix=OURS)] = True
     enforce_eager: Annotated[bool, Flag("Model", "Record no CUDA graphs.", prefix=OURS)] = False
+    speculate: Annotated[int, Flag("Speculation", "The most tokens to draft in a step.", least=0)] = 0
+    drafter: Annotated[str | None, Flag("Speculation", "ngram, mtp, or a hub id or folder.", "NAME", prefix=OURS)] = (
+        None
+    )
+    fixed_drafts: Annotated[bool, Flag("Speculation", "Always draft that many, for measuring.", prefix=OURS)] = False
     rendezvous: Rendezvous | None = None
 
 

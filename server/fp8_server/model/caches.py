@@ -2,15 +2,20 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Protocol, Self
 
 import numpy as np
 from torch import Tensor
 
 from fp8.ops.attention.batch import Room, Span
+from fp8.ops.attention.shift import Shift, shift_attention
 from fp8_loaders.weights import KvScales
-from fp8_server.model.blocks.state import State, StepState, Storage, Zeros
+from fp8_server.model.blocks.state import PageKind, State, StepState, Storage, Zeros
+
+# The kinds of state on which drafts can be verified.
+SHIFTS: Mapping[type, Callable[[Any, Shift], Any]] = MappingProxyType({PageKind: shift_attention})
 
 
 class Placed(Protocol):
@@ -42,19 +47,24 @@ class Caches:
         storage: Storage,
         scales: Mapping[str, KvScales],
     ) -> None:
-        """Kinds are in the order of `units`, here and in every chunk's `places`."""
+        """Kinds are numbered in the order of `units`, here and in every chunk's `places`. Some may be a drafter's."""
         self.units = units
-        self.kinds = [next(state for state in states.values() if state.kind == kind) for kind in units]
+        first_of = {state.kind: state for state in reversed(list(states.values()))}
+        self.kinds = {index: first_of[kind] for index, kind in enumerate(units) if kind in first_of}
         self.by_module = {
             module: state.allocate(units[state.kind], storage, scales.get(module)) for module, state in states.items()
         }
         self._shard = storage.shard
 
+    def add_kinds_of(self, other: Self) -> None:
+        """Let each step have the tables that `other` needs too."""
+        self.kinds = other.kinds | self.kinds
+
     def tables(self, chunks: Sequence[Placed], room: Room) -> dict[str, np.ndarray]:
         """In a graph's room only the last table's size depends on `chunks`, so the graph can record addresses."""
         tables: dict[str, np.ndarray] = {}
         pages: list[np.ndarray] = [np.zeros(1, np.int32)]  # An empty table would have no address.
-        for index, state in enumerate(self.kinds):
+        for index, state in self.kinds.items():
             own = state.tables(_spans(chunks, index), room, self._shard, sum(map(len, pages)))
             if "pages" in own:
                 pages.append(own.pop("pages"))
@@ -63,10 +73,14 @@ class Caches:
 
     def step(self, chunks: Sequence[Placed], tables: Mapping[str, Tensor]) -> StepState:
         batches = {}
-        for index, state in enumerate(self.kinds):
+        for index, state in self.kinds.items():
             own = {name.partition(".")[2]: table for name, table in tables.items() if name.startswith(f"{index}.")}
             batches[state.kind] = state.batch(_spans(chunks, index), own, tables["pages"])
         return StepState(batches, self.by_module, Zeros(tables["pages"].device))
+
+
+def shifted(step: StepState, shift: Shift) -> StepState:
+    return step._replace(batches={kind: SHIFTS[type(kind)](batch, shift) for kind, batch in step.batches.items()})
 
 
 def _spans(chunks: Sequence[Placed], kind: int) -> list[Span]:

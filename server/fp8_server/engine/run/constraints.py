@@ -1,6 +1,8 @@
 """All that rules tokens out, joined into one mask for each row: grammars, reasoning, lists of tokens, `min_tokens`."""
 
+import copy
 from collections.abc import Collection, Iterable
+from typing import Self
 
 import numpy as np
 import torch
@@ -39,14 +41,15 @@ class Constraint:
         self._listed = _listed_mask(request.sampling.allowed_token_ids, self._banned_after.pop((), ()), info.vocab_size)
         self._prefix_lengths = sorted({len(prefix) for prefix in self._banned_after})
         self._recent: tuple[int, ...] = ()
+        self._dead_end = False
 
     @property
     def follows_grammar(self) -> bool:
         """Whether the next mask begins as the matcher's."""
         reasoning = self._reasoning
-        return self.matcher is not None and (
-            reasoning is None or (reasoning.phase is Phase.UNDECIDED and self._could_be_answer)
-        )
+        if self.matcher is None or self._dead_end:
+            return False
+        return reasoning is None or (reasoning.phase is Phase.UNDECIDED and self._could_be_answer)
 
     @property
     def needs_mask(self) -> bool:
@@ -78,9 +81,23 @@ class Constraint:
                 return self.matcher
         return None
 
+    def after(self, draft: int) -> Self:
+        """A copy that has gone on with a draft. One that the grammar forbids is never drawn, so nothing follows it."""
+        if self._dead_end:
+            return self
+        forked = copy.copy(self)
+        forked.matcher = self.matcher and self.matcher.fork()
+        forked._reasoning = copy.copy(self._reasoning)
+        if (matcher := forked.advance(draft)) and not matcher.accept_if_allowed(draft):
+            forked._dead_end = True
+        return forked
+
     def complete(self, mask: Mask) -> None:
         """`mask` holds what the matcher allows if this `follows_grammar`, and is blank otherwise."""
         reasoning = self._reasoning
+        if self._dead_end or (self.matcher and self.matcher.state.is_error()):
+            mask.fill(0)
+            return
         if reasoning is not None and reasoning.must_close:
             _allow(mask, reasoning.awaited_token)
             return

@@ -8,13 +8,22 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 import torch
 from torch import Tensor
 
-from fp8_server.engine.messages import Failure, FinishReason, Logprobs, Request, StepMethod, StepReport, Token
+from fp8_server.engine.messages import (
+    DraftCounts,
+    Failure,
+    FinishReason,
+    Logprobs,
+    Request,
+    StepMethod,
+    StepReport,
+    Token,
+)
 from fp8_server.engine.options import EngineInfo
 from fp8_server.engine.run.constraints import Constraint, fill_masks, is_constrained
 from fp8_server.engine.run.grammar import GrammarError, Grammars, Matcher
 from fp8_server.engine.run.runner import Runner, running_on
 from fp8_server.engine.run.sampling.rules import NOTHING_LEFT, Masks
-from fp8_server.engine.run.step import SCORED_ROWS_AT_ONCE, Step
+from fp8_server.engine.run.step import SCORED_ROWS_AT_ONCE, Draws, Step
 from fp8_server.engine.schedule.scheduler import Scheduler
 from fp8_server.engine.schedule.sequence import Sequence
 
@@ -96,8 +105,9 @@ class Engine:
             method = StepMethod.PREFILL if finished.holds_prompt else StepMethod.DECODE
             seconds = now - max(finished.launched_at, self._last_read_at)
             self._last_read_at = now
+            finished.took(seconds)
         if self._launched is not None:
-            masks = self._masks(self._launched.drawing, failures) if self._constraints else None
+            masks = self._masks(self._launched.draws, failures) if self._constraints else None
             self._launched.launch_sampling(masks)
         return StepReport(
             tokens,
@@ -109,6 +119,7 @@ class Engine:
             waiting=len(self._scheduler.waiting) + len(self._compiling),
             held_tokens=self._scheduler.cache.held_tokens,
             preemptions=self._scheduler.preemptions,
+            drafts=speculator.pacing.counts if (speculator := self._runner.speculator) else DraftCounts(),
         )
 
     def logits(self, token_ids: list[int]) -> Tensor:
@@ -186,30 +197,35 @@ class Engine:
         self._scheduler.add(sequence)
 
     def _advance_constraints(self, tokens: list[Token]) -> None:
-        lagging = {}
+        lagging: dict[Matcher, int] = {}
         for token in tokens:
-            constraint = None if token.finish_reason else self._constraints.get(self._sequences[token.request_id])
-            if constraint and (matcher := constraint.advance(token.id)):
+            sequence = self._sequences.get(token.request_id)
+            if (constraint := sequence and self._constraints.get(sequence)) is None:
+                continue
+            if constraint.matcher in lagging:  # An accepted draft came before this token.
+                self._grammars.accept({constraint.matcher: lagging.pop(constraint.matcher)})
+            if matcher := constraint.advance(token.id):
                 lagging[matcher] = token.id
         if lagging:
             self._grammars.accept(lagging)
 
-    def _masks(self, sequences: list[Sequence], failures: list[Failure]) -> Masks | None:
-        constraints = {
-            row: constraint
-            for row, sequence in enumerate(sequences)
-            if (constraint := self._constraints.get(sequence)) and constraint.needs_mask
-        }
+    def _masks(self, draws: Draws, failures: list[Failure]) -> Masks | None:
+        constraints = {}
+        constraint = None
+        for row, (sequence, drafts) in enumerate(zip(*draws, strict=True)):
+            constraint = constraint and constraint.after(drafts[-1]) if drafts else self._constraints.get(sequence)
+            if constraint and constraint.needs_mask:
+                constraints[row] = constraint
         if not constraints:
             return None
         pinned = self._runner.decoder.device.type == "cuda"
         masks = fill_masks(constraints, self._grammars, self.info.vocab_size, pinned)
         for row, constraint in constraints.items():
             try:
-                if constraint.matcher:
+                if constraint.matcher and not draws.assumed[row]:
                     constraint.matcher.check()
             except GrammarError as error:
-                self._fail(sequences[row], str(error), failures)
+                self._fail(draws.sequences[row], str(error), failures)
         return masks
 
     def _accept(

@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next."""
 
+import copy
 import json
 import os
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
@@ -55,6 +57,12 @@ class Matcher:
 
     def restart(self) -> None:
         self.state = self._compiled.deep_copy()
+
+    def fork(self) -> Self:
+        """Not every grammar can be rolled back, so drafts advance a copy."""
+        forked = copy.copy(self)
+        forked.state = self.state.deep_copy()
+        return forked
 
     def accept(self, token_id: int) -> None:
         self.state.consume_token(token_id)

@@ -11,11 +11,17 @@ from torch import Tensor
 
 from fp8.ops.attention.batch import Room, padded_table, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8.ops.attention.shift import Shift
+from fp8_server.engine.run.graphs import Graphs
+from fp8_server.engine.run.speculation.speculator import Speculator
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.packing import Packing, graph_rooms, pack
 from fp8_server.engine.schedule.plan import Chunk, StepPlan
-from fp8_server.model.caches import Caches
+from fp8_server.model.caches import Caches, shifted
 from fp8_server.model.decoder import Decoder
+from fp8_server.model.drafters.base import Pass
+
+Announce = Callable[[StepPlan], None]
 
 
 @contextmanager
@@ -25,83 +31,103 @@ def running_on(device: torch.device) -> Iterator[None]:
         yield
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch's default lies on whichever GPU captured first. One is kept, as cuBLAS holds a workspace for each."""
-    return torch.cuda.Stream(device)
-
-
 class Hidden(NamedTuple):
     """Final hidden states, each in the order of the chunks. They are valid until the next step is launched."""
 
     drawing: Tensor
     scoring: Tensor
+    features: Tensor | None  # What a drafter keeps of each drawing row.
 
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, caches: Caches, max_sequences: int, announce: Callable[[StepPlan], None] | None = None
+        self,
+        decoder: Decoder,
+        caches: Caches,
+        limits: StepLimits,
+        announce: Announce | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
-        """`announce` tells the other ranks of each plan."""
+        """`announce` tells the other ranks of each plan. Those verify drafts too, but have no `speculator`."""
         self.decoder = decoder
         self.caches = caches
+        self.speculator = speculator
+        self._limits = limits
         self._announce = announce
-        # The sampler writes here and the next step reads here. The extra last entry stays 0, for known tokens.
-        self.drawn = torch.zeros(max_sequences + 1, dtype=torch.int32, device=decoder.device)
+        # A step's draws go here and the next step reads here. The extra last row stays 0, for known tokens.
+        self.drawn = torch.zeros(limits.sequences + 1, 1, dtype=torch.int32, device=decoder.device)
+        if speculator:
+            self.drawn = speculator.drawn
         self._rooms: Sequence[Room] = ()
-        self._graphs: dict[Room, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._graph_inputs: Tensor | None = None
+        self._graphs: Graphs | None = None
 
-    def capture_graphs(self, limits: StepLimits, max_total_tokens: int) -> None:
+    def capture_graphs(self, max_total_tokens: int) -> None:
         """Record a step for a ladder of sizes, with and without prompts."""
-        device = self.decoder.device
-        self._rooms = graph_rooms(limits)
-        empty = {room: self._tables((), Packing(room, True, [], [], [])) for room in self._rooms}
-        size = max(sum(table.size + 4 for table in tables.values()) for tables in empty.values())
-        size += limits.sequences * (max_total_tokens // PAGE_SIZE + 1) * len(self.caches.kinds)
-        self._graph_inputs = torch.empty(size, dtype=torch.int32, device=device)
-        pool = torch.cuda.graph_pool_handle()
-        for room in reversed(self._rooms):  # Largest first, so that the others fit in its memory.
-            inputs = upload(empty[room], device, self._graph_inputs)
-            self._forward((), inputs)  # Compiling is not allowed during capture.
-            graph = torch.cuda.CUDAGraph()
-            # NCCL has a thread of its own.
-            with torch.cuda.graph(graph, pool, _capture_stream(device), capture_error_mode="thread_local"):
-                self._graphs[room] = graph, self._forward((), inputs)
+        self._rooms = graph_rooms(self._limits)
+        forward = functools.partial(self._forward, ())
+        # Largest first, so that the others fit in its memory.
+        steps = {room: (self._tables((), Packing(room, True, [], [], [])), forward) for room in reversed(self._rooms)}
+        pages = max_total_tokens // PAGE_SIZE + 1
+        self._graphs = Graphs(self.decoder.device, steps, self._limits.decode_rows * pages * len(self.caches.kinds))
+        if self.speculator:
+            self.speculator.capture_graphs(pages)
 
     def run(self, plan: StepPlan) -> Hidden:
         if self._announce:
             self._announce(plan)
+        if self._limits.drafts:
+            plan = plan.unrolled()
         device = self.decoder.device
         packing = pack(plan, self._rooms)
         tables = self._tables(plan.chunks, packing)
         wanted = packing.drawing + packing.scoring
-        if packing.replayed:
-            upload(tables, device, self._graph_inputs)
-            graph, hidden = self._graphs[packing.room]
-            graph.replay()
+        if packing.replayed and self._graphs:
+            hidden, features = self._graphs.replay(packing.room, tables)
             if "wanted" not in tables and (packing.scoring or len(packing.drawing) < len(plan.chunks)):
-                hidden = hidden[upload({"wanted": np.array(wanted)}, device)["wanted"]]
+                rows = upload({"wanted": np.array(wanted)}, device)["wanted"]
+                hidden, features = hidden[rows], None if features is None else features[rows]
         else:
-            hidden = self._forward(plan.chunks, upload(tables, device))
-        return Hidden(hidden[: len(packing.drawing)], hidden[len(packing.drawing) : len(wanted)])
+            hidden, features = self._forward(plan.chunks, upload(tables, device))
+        drawing = len(packing.drawing)
+        return Hidden(hidden[:drawing], hidden[drawing : len(wanted)], None if features is None else features[:drawing])
 
     def _tables(self, chunks: Sequence[Chunk], packing: Packing) -> dict[str, np.ndarray]:
         room = packing.room
+        width = self.drawn.shape[1]
         known = np.zeros(room.rows, np.int32)
-        drawn_rows = np.full(room.rows, len(self.drawn) - 1, np.int32)
+        awaited = np.full(room.rows, self.drawn.numel() - 1, np.int32)
         for row, chunk in zip(packing.first_rows, chunks, strict=True):
             if chunk.awaited_row is not None:
-                drawn_rows[row] = chunk.awaited_row
+                awaited[row] = chunk.awaited_row * width + chunk.depth
             elif chunk.tokens:
                 known[row : row + chunk.length] = chunk.tokens
-        tables = {"known": known, "drawn_rows": drawn_rows}
+        tables = {"known": known, "awaited": awaited}
         if room.longer_spans or not packing.replayed:  # In decoding nearly all rows are wanted, so all are computed.
             wanted = np.array(packing.drawing + packing.scoring, np.int32)
             tables["wanted"] = padded_table(wanted, room.decode_rows if packing.replayed else 0, 0)
+        if self._limits.drafts:
+            tables["accepted"] = awaited[: room.decode_rows] // width * width + width - 1
+            depths = np.array([chunk.depth for chunk in chunks if chunk.length == 1], np.int32)
+            tables["depths"] = padded_table(depths, room.decode_rows, 0)
+            following = tables["following"] = np.full(room.rows, -1, np.int32)
+            for row, chunk in zip(packing.first_rows, chunks, strict=True):
+                if not chunk.draws:
+                    following[row + chunk.length - 1] = chunk.following
         return tables | self.caches.tables(chunks, room)
 
-    def _forward(self, chunks: Sequence[Chunk], inputs: dict[str, Tensor]) -> Tensor:
+    def _forward(self, chunks: Sequence[Chunk], inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        drawn = self.drawn.view(-1)
+        step = self.caches.step(chunks, inputs)
+        if self._limits.drafts and len(inputs["accepted"]):
+            accepted = drawn.index_select(0, inputs["accepted"])
+            if collectives := self.decoder.execution.collectives:
+                collectives.from_first(accepted)
+            step = shifted(step, Shift(accepted, inputs["depths"]))
         # One of the two is 0. A failed draw is negative, and becomes a harmless 0.
-        token_ids = torch.maximum(inputs["known"], self.drawn.index_select(0, inputs["drawn_rows"]))
-        return self.decoder.forward(token_ids, self.caches.step(chunks, inputs), inputs.get("wanted"))
+        token_ids = torch.maximum(inputs["known"], drawn.index_select(0, inputs["awaited"]))
+        wanted = inputs.get("wanted")
+        hidden = self.decoder.forward(token_ids, step, wanted)
+        if self.speculator is None:
+            return hidden, None
+        features = self.speculator.observe(Pass(token_ids, inputs["following"], []), step)
+        return hidden, features if features is None or wanted is None else features[wanted]

@@ -35,7 +35,7 @@ def measure_working_bytes(runner: Runner, limits: StepLimits, context: int, with
     for tokens, context_tokens, sampling in sizes:
         torch.cuda.reset_peak_memory_stats(device)
         try:
-            _run(runner, _largest_spans(limits.sequences, tokens, context_tokens, context), sampling)
+            _run(runner, _largest_spans(limits.sequences, tokens, context_tokens, context), sampling, limits, context)
         except torch.OutOfMemoryError as error:
             raise ValueError(
                 f"{device} has no room beside the model for a step of {tokens} prompt tokens and {limits.sequences} "
@@ -50,7 +50,7 @@ def warm_up(runner: Runner, limits: StepLimits, context: int) -> None:
     for doublings in range((limits.prefill_tokens // 16).bit_length() + 1):
         length = min((16 << doublings) - 1, limits.prefill_tokens, context)
         for sampling in (Sampling(), EVERY_RULE):
-            _run(runner, [(0, 1), (0, length)][-limits.sequences :], sampling)
+            _run(runner, [(0, 1), (0, length)][-limits.sequences :], sampling, limits, context)
 
 
 def _largest_spans(sequences: int, tokens: int, context_tokens: int, context: int) -> list[tuple[int, int]]:
@@ -62,21 +62,31 @@ def _largest_spans(sequences: int, tokens: int, context_tokens: int, context: in
     return sorted([(0, 1)] * (sequences - len(spans)) + spans, key=lambda span: span[1] > 1)
 
 
-def _run(runner: Runner, spans: Iterable[tuple[int, int]], sampling: Sampling | None) -> None:
+def _run(
+    runner: Runner, spans: Iterable[tuple[int, int]], sampling: Sampling | None, limits: StepLimits, context: int
+) -> None:
     """No request holds any state yet, so all spans use the first unit of each kind, and the results are dropped."""
     sequences, chunks = [], []
+    spare_rows = limits.decode_rows - limits.sequences
     for start, length in spans:
-        places = tuple(array("i", [0]) * state.units_for(start + length) for state in runner.caches.kinds)
+        drafts = min(limits.drafts, spare_rows, context - 1) if length == 1 else 0
+        spare_rows -= drafts
+        end = min(start + length + drafts + limits.lookahead, context)
+        units = {index: state.units_for(end) for index, state in runner.caches.kinds.items()}
+        places = tuple(array("i", [0]) * units.get(index, 0) for index in range(len(runner.caches.units)))
         scored = range(min(length - 1, SCORED_ROWS_AT_ONCE) if sampling is EVERY_RULE and not start else 0)
         request = Request(0, [0] * length, 1, sampling or Sampling(), logprobs=1 if sampling is EVERY_RULE else None)
-        sequences.append(Sequence(request, length + 1))
-        chunks.append(Chunk(start, length, places, True, scored, sequences[-1].tokens[:]))
+        sequence = Sequence(request, end)
+        sequence.limit, sequence.drafts = end, [0] * drafts
+        sequences.append(sequence)
+        chunks.append(Chunk(start, length, places, True, scored, sequence.tokens[:], drafts=drafts))
     plan = StepPlan(tuple(chunks))
     if sampling is None or runner.decoder.execution.shard.rank:
         runner.run(plan)
         return
     step = Step(runner, Scheduled(plan, sequences))
     words = -(-runner.decoder.architecture.vocab_size // 32)
-    everything = Masks([*range(len(sequences))], torch.full((len(sequences), words), -1, dtype=torch.int32))
+    rows = len(step.draws.sequences)
+    everything = Masks([*range(rows)], torch.full((rows, words), -1, dtype=torch.int32))
     step.launch_sampling(everything if sampling is EVERY_RULE else None)
     list(step.read())

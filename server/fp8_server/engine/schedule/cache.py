@@ -111,7 +111,7 @@ class CacheManager:
         """A launched step may still write to what it held. That is safe: the device runs steps in order."""
         for allocator in self.allocators:
             allocator.release(sequence)
-        sequence.cached = 0
+        sequence.cached = sequence.verifying = 0
 
     def _shares(self, sequence: Sequence) -> bool:
         return not sequence.isolated and (self._prefix_caching or sequence.twins is not None)

@@ -26,18 +26,18 @@ class Packing(NamedTuple):
 
 def graph_rooms(limits: StepLimits) -> list[Room]:
     """Those for decoding alone, and then those with prompts. Both are in rising order."""
-    decoding = _ladder((1, 2, 4, 8, 16, 24, 32, 48, *range(64, limits.sequences, 32)), limits.sequences)
-    most_rows = limits.sequences + limits.prefill_tokens
+    decoding = _ladder((1, 2, 4, 8, 16, 24, 32, 48, *range(64, limits.decode_rows, 32)), limits.decode_rows)
+    most_rows = limits.decode_rows + limits.prefill_tokens
     mixed = _ladder(MIXED_ROWS, min(max(most_rows + -most_rows % ROW_MULTIPLE, MIXED_ROWS[0]), MIXED_ROWS[-1]))
     context = min(limits.context_tokens // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE, MOST_GRAPH_CONTEXT)
     return [
         *(Room(rows, rows) for rows in decoding),
-        *(Room(rows, min(limits.sequences, rows - 1), 4 + rows // 128, context) for rows in mixed),
+        *(Room(rows, min(limits.decode_rows, rows - 1), 4 + rows // 128, context) for rows in mixed),
     ]
 
 
 def pack(plan: StepPlan, rooms: Sequence[Room]) -> Packing:
-    """`rooms` are those of the graphs, if there are any."""
+    """`plan` is `unrolled`. `rooms` are those of the graphs, if there are any."""
     lengths = [chunk.length for chunk in plan.chunks]
     first_rows = [0, *accumulate(lengths[:-1])]
     placed = list(zip(first_rows, plan.chunks, strict=True))

@@ -28,7 +28,7 @@ class PageTables:
     def bounds(kind: PageKind, limits: StepLimits) -> range | None:
         if kind.window is None:
             return None
-        per_sequence = kind.window // PAGE_SIZE + 2
+        per_sequence = (kind.window + 2 * limits.drafts + limits.lookahead) // PAGE_SIZE + 2
         per_step = limits.prefill_tokens // PAGE_SIZE + 1
         # As many again as running sequences can hold are left to the prefix cache.
         return range(per_sequence + per_step, 2 * (limits.sequences * per_sequence + per_step))
@@ -60,7 +60,7 @@ class PageTables:
     def reserve(self, sequence: Sequence, end: int) -> bool:
         table = self._tables[sequence]
         if self._window is None:
-            end = sequence.length  # All at once, or a long prompt could be preempted again and again.
+            end = max(end, sequence.length)  # All at once, or a long prompt could be preempted again and again.
         elif (first := self._first_page(sequence.cached)) > table.first_held:
             self.pool.release(table.pages[table.first_held : first])
             table.first_held = first

@@ -77,8 +77,12 @@ class Scheduler:
                     tokens = 0
                     continue
                 tokens -= length
-            if self._reserve(sequence, sequence.cached + length):
-                taken.append((self._take(sequence, length), sequence))
+            end = sequence.cached + length
+            drafts = 0
+            if sequence.awaited_row is not None and sequence.offered:
+                drafts = max(min(sequence.offered, sequence.limit - 1 - end - sequence.verifying), 0)
+            if self._reserve(sequence, self._reach(sequence, end, drafts) if self._limits.drafts else end):
+                taken.append((self._take(sequence, length, drafts), sequence))
         taken.sort(key=lambda pair: pair[0].length > 1)
         return Scheduled(StepPlan(tuple([chunk for chunk, _ in taken])), [sequence for _, sequence in taken])
 
@@ -111,7 +115,7 @@ class Scheduler:
         )
         if not tokens or (sequence := next(candidates, None)) is None or not self.cache.match(sequence):
             return False
-        if not self.cache.reserve(sequence, min(sequence.length, sequence.cached + tokens)):
+        if not self.cache.reserve(sequence, self._reach(sequence, min(sequence.length, sequence.cached + tokens), 0)):
             self.cache.release(sequence)
             return False
         if not sequence.started:
@@ -119,6 +123,12 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
+
+    def _reach(self, sequence: Sequence, end: int, drafts: int) -> int:
+        """The end of what a step and its drafter may write, if the step before accepts all its drafts."""
+        if end < sequence.length:
+            return end
+        return min(end + sequence.verifying + drafts + self._limits.lookahead, sequence.limit)
 
     def _reserve(self, sequence: Sequence, end: int) -> bool:
         """Find room by preempting the last in line. False if it was one of them."""
@@ -131,9 +141,12 @@ class Scheduler:
                 return False
         return True
 
-    def _take(self, sequence: Sequence, length: int) -> Chunk:
+    def _take(self, sequence: Sequence, length: int, drafts: int) -> Chunk:
         start, end = sequence.cached, sequence.cached + length
         scored = sequence.scoring.take(end)
         tokens = sequence.tokens[start:end] if sequence.awaited_row is None else None
         places = self.cache.commit(sequence, end)
-        return Chunk(start, length, places, end == sequence.length, scored, tokens, sequence.awaited_row)
+        sequence.verifying = drafts
+        draws = end == sequence.length
+        following = 0 if draws else sequence.tokens[end]
+        return Chunk(start, length, places, draws, scored, tokens, sequence.awaited_row, following, drafts)

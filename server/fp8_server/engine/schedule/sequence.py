@@ -33,6 +33,10 @@ class Sequence:
         # While its newest token is known only to the device: that token's row in the step that drew it.
         self.awaited_row: int | None = None
         self.cached = 0  # Positions that are in the cache, or will be once the launched steps end.
+        self.offered = 0  # Drafts that the device will have for the tokens after the awaited one.
+        self.verifying = 0  # Drafts in its newest step. Until that is read, `cached` may be short by so many.
+        self.accepted = 0  # Drafts that the last step to be read accepted,
+        self.drafts: list[int] = []  # and those that it made.
         self.reused_tokens = 0  # Of its prompt, found in the prefix cache when it first ran.
         self.scoring = Scoring(range(0 if request.prompt_logprobs is None else self.prompt_length - 1))
         self.turn = (0, 0)  # Its priority, and its place among the arrivals.
@@ -46,6 +50,13 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.tokens) + (self.awaited_row is not None)
+
+    def settle(self, accepted: int, drafts: list[int]) -> None:
+        """Note what a step did. Rejected drafts need no undoing: later positions overwrite theirs."""
+        self.accepted = accepted
+        self.drafts = drafts
+        if self.cached:  # It may have been preempted since.
+            self.cached += accepted
 
     def is_twin_of(self, other: "Sequence") -> bool:
         """Whether one run of the prompt can serve both, as for the choices of one request."""

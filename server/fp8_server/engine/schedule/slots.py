@@ -76,7 +76,8 @@ class SlotTables:
 
     def places(self, sequence: Sequence, end: int) -> "array[int]":
         holding = self._holdings[sequence]
-        if sequence.cached % CHUNK == 0 and holding.source == holding.target and not sequence.isolated:
+        at_an_edge = sequence.cached % CHUNK == 0 and not sequence.verifying
+        if at_an_edge and holding.source == holding.target and not sequence.isolated:
             self._leave_snapshot_behind(sequence, holding)
         assert holding.target is not None
         snapshots = self._snapshots_before(end, holding) if holding.wanted else ()

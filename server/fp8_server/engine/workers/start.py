@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import fields, replace
 from importlib import metadata
 from typing import NamedTuple
@@ -17,7 +19,8 @@ from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_server.engine.options import EngineInfo, EngineOptions
 from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.run.memory import CacheSize, size_cache
-from fp8_server.engine.run.runner import Runner, running_on
+from fp8_server.engine.run.runner import Announce, Runner, running_on
+from fp8_server.engine.run.speculation.speculator import Speculator
 from fp8_server.engine.run.warm_up import measure_working_bytes, warm_up
 from fp8_server.engine.schedule.cache import CacheManager
 from fp8_server.engine.schedule.limits import StepLimits
@@ -28,6 +31,7 @@ from fp8_server.model.blocks.state import SlotKind, Storage
 from fp8_server.model.blocks.weights import Shard
 from fp8_server.model.caches import Caches, unit_bytes
 from fp8_server.model.decoder import Decoder
+from fp8_server.model.drafters import plan_drafter
 from fp8_server.model.placement import resolve_device, resolve_dtype
 from fp8_server.model.planning import plan_model, shard_model
 from fp8_server.model.summary import render, summarize, uses_fp8_cache
@@ -36,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 # Room for many chunks' contexts in one step, even when the model's own context is short.
 LEAST_STEP_CONTEXT = 65536
+MOST_DRAFTS = 16
 
 
 class _Rank(NamedTuple):
@@ -75,6 +80,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
     dtype = resolve_dtype(options.dtype, architecture, device)
     context = _longest_context(options, architecture.context_length)
     fp8_cache = uses_fp8_cache(model.plan, options.kv_cache_dtype)
+    drafting = plan_drafter(options.drafter, model) if options.speculate else None
     if place:
         facts = _facts_to_share(options, model.plan, dtype, fp8_cache)
         model = shard_model(model, Shard(place.rank, place.size))
@@ -96,26 +102,41 @@ def _start_rank(options: EngineOptions) -> _Rank:
         decoder = Decoder(architecture, weights, context, execution)
         kv_scales = weights.kv_scales
         del weights  # What the decoder holds only as a converted copy is freed before the cache is sized.
+        drafter = drafting.load(decoder, context) if drafting and leads else None
         loaded = time.perf_counter()
 
         step_context = max(context, LEAST_STEP_CONTEXT) + CONTEXT_MULTIPLE
         limits = StepLimits(options.max_batch_size, options.max_batch_prefill_tokens, step_context)
         storage = Storage(device, dtype, fp8_cache, model.shard)
-        sizes = unit_bytes(architecture.states(), storage, kv_scales)
+        sizes = Counter(unit_bytes(architecture.states(), storage, kv_scales))
+        whole = storage._replace(shard=Shard())  # The first rank alone drafts.
+        if drafting:
+            log("Drafting up to %d tokens a step with %s.", options.speculate, drafting.name)
+            limits = replace(limits, drafts=options.speculate, lookahead=drafting.lookahead(options.speculate))
+            sizes.update(unit_bytes(drafting.states(), whole, {}))
+
+        def runner_with(units: Mapping[Hashable, int], announce: Announce | None, fixed_drafts: bool) -> Runner:
+            caches = Caches(architecture.states(), units, storage, kv_scales)
+            speculator = None
+            if drafting and drafter:
+                own = Caches(drafting.states(), units, whole, {})
+                caches.add_kinds_of(own)
+                speculator = Speculator(drafting, drafter, own, limits, execution, fixed_drafts)
+            return Runner(decoder, caches, limits, announce, speculator)
+
         with_graphs = device.type == "cuda" and not options.enforce_eager and (group is None or group.can_be_recorded)
         working_bytes = 0
         if device.type == "cuda":
-            tiny = Caches(architecture.states(), dict.fromkeys(sizes, 1), storage, kv_scales)
-            working_bytes = measure_working_bytes(Runner(decoder, tiny, limits.sequences), limits, context, with_graphs)
+            tiny = runner_with(dict.fromkeys(sizes, 1), None, fixed_drafts=True)
+            working_bytes = measure_working_bytes(tiny, limits, context, with_graphs)
             del tiny
         size = size_cache(device, sizes, options, limits, context, working_bytes)
         if group:
             size = CacheSize({kind: group.least(count) for kind, count in size.units.items()}, group.least(size.tokens))
         context = min(context, size.tokens)
-        caches = Caches(architecture.states(), size.units, storage, kv_scales)
-        runner = Runner(decoder, caches, limits.sequences, group.announce if group and leads else None)
+        runner = runner_with(size.units, group.announce if group and leads else None, options.fixed_drafts)
         if with_graphs:
-            runner.capture_graphs(limits, context)
+            runner.capture_graphs(context)
         if device.type == "cuda" and leads:
             warm_up(runner, limits, context)
     log(
@@ -172,5 +193,9 @@ def _check_limits(options: EngineOptions) -> None:
     ):
         if value is not None and value < least:
             raise ValueError(f"{flag} is {value}. It must be at least {least}.")
+    if not 0 <= options.speculate <= MOST_DRAFTS:
+        raise ValueError(f"--speculate is {options.speculate}. It must be between 0 and {MOST_DRAFTS}.")
+    if not options.speculate and (options.drafter or options.fixed_drafts):
+        raise ValueError("--drafter and --fixed-drafts need the number of drafts. Add --speculate 3, for example.")
     if not 0 < options.cuda_memory_fraction <= 1:
         raise ValueError(f"--cuda-memory-fraction is {options.cuda_memory_fraction}. It must be above 0 and at most 1.")

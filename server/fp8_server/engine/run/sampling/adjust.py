@@ -1,5 +1,7 @@
 """Penalties and biases. Each touches only the rows that ask for it."""
 
+from array import array
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,20 +11,24 @@ from fp8_server.engine.messages import Sampling
 from fp8_server.engine.schedule.sequence import Sequence
 
 
-def penalize(scores: Tensor, sequences: list[Sequence]) -> None:
+def penalize(scores: Tensor, sequences: list[Sequence], assumed: list[list[int]]) -> None:
     rows = [row for row, sequence in enumerate(sequences) if _has_penalty(sequence.request.sampling)]
     if not rows:
         return
     chosen = [sequences[row] for row in rows]
     vocab = scores.shape[1]
-    lengths = [len(sequence.tokens) for sequence in chosen]
+    histories = [
+        sequence.tokens + array("i", assumed[row]) if assumed[row] else sequence.tokens
+        for row, sequence in zip(rows, chosen, strict=True)
+    ]
+    lengths = list(map(len, histories))
     samplings = [sequence.request.sampling for sequence in chosen]
     factors = [
         (s.repetition_penalty, s.share_penalty / length, s.frequency_penalty, s.presence_penalty)
         for s, length in zip(samplings, lengths, strict=True)
     ]
     tables = {
-        "tokens": np.frombuffer(b"".join([sequence.tokens for sequence in chosen]), np.int32),
+        "tokens": np.frombuffer(b"".join(histories), np.int32),
         "rows": np.array(rows),
         "lengths": np.array(lengths),
         "outputs_from": np.cumsum(lengths) - lengths + [sequence.prompt_length for sequence in chosen],

@@ -64,8 +64,7 @@ class Rules(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[Row], masks: Masks | None, vocab_size: int, device: torch.device) -> Self:
-        packed = bytearray().join([_pack(row, vocab_size) for row in rows])
-        table = np.frombuffer(packed, np.int32).reshape(len(rows), len(Column))
+        table = table_of(rows, vocab_size)
         if masks is not None:
             table[masks.rows, Column.MASK] = np.arange(len(masks.rows)) * masks.words.shape[1]
         sent = upload({"table": table}, device)["table"]
@@ -73,6 +72,11 @@ class Rules(NamedTuple):
 
     def floats(self, column: Column) -> Tensor:
         return self.table.view(torch.float32)[:, column]
+
+
+def table_of(rows: Sequence[Row], vocab_size: int) -> np.ndarray:
+    packed = bytearray().join([_pack(row, vocab_size) for row in rows])
+    return np.frombuffer(packed, np.int32).reshape(len(rows), len(Column))
 
 
 def _pack(row: Row, vocab_size: int) -> bytes:

@@ -14,21 +14,27 @@ from fp8_server.engine.run.sampling.rules import Masks, Row, Rules
 from fp8_server.engine.schedule.sequence import Sequence
 
 
-def sample(scores: Tensor, sequences: list[Sequence], masks: Masks | None, out: Tensor) -> PendingLogprobs | None:
-    """Draw a token for each row into `out`, using up `scores`. Returns the logprobs of the rows that ask for them."""
-    ops = _ops_for(scores)
+def sample(
+    scores: Tensor, sequences: list[Sequence], masks: Masks | None, out: Tensor, assumed: list[list[int]] | None = None
+) -> PendingLogprobs | None:
+    """Draw a token for each row into `out`, using up `scores`. Returns the logprobs of the rows that ask for them.
+
+    A row draws as if its sequence had gone on with the drafts that it has `assumed`.
+    """
+    assumed = assumed or [[]] * len(sequences)
+    ops = ops_for(scores)
     requests = [sequence.request for sequence in sequences]
     raw_rows = None
     if any(adjusts(request.sampling) for request in requests):
         raw_rows = _save_raw_rows(scores, requests)
-        penalize(scores, sequences)
+        penalize(scores, sequences, assumed)
         add_biases(scores, sequences)
     if masks is None and not any(request.sampling.temperature or request.logprobs is not None for request in requests):
         ops.draw_greedily(scores, out)
         return None
     rows = [
-        Row(request.sampling, len(sequence.tokens) - sequence.prompt_length, request.logprobs)
-        for request, sequence in zip(requests, sequences, strict=True)
+        Row(request.sampling, len(sequence.tokens) + len(drafts) - sequence.prompt_length, request.logprobs)
+        for request, sequence, drafts in zip(requests, sequences, assumed, strict=True)
     ]
     rules = Rules.of(rows, masks, scores.shape[1], scores.device)
     if any(_truncates(request.sampling) for request in requests):
@@ -48,7 +54,7 @@ def score(logits: Tensor, tokens: np.ndarray, alternatives: int) -> PendingLogpr
     count, vocab = logits.shape
     rules = Rules.of([Row(Sampling(raw_logprobs=True), alternatives=alternatives)] * count, None, vocab, logits.device)
     sent = upload({"tokens": tokens}, logits.device)["tokens"]
-    table = _ops_for(logits).logprobs(logits, rules, sent, min(alternatives, vocab))
+    table = ops_for(logits).logprobs(logits, rules, sent, min(alternatives, vocab))
     return PendingLogprobs(table, [alternatives] * count)
 
 
@@ -69,7 +75,7 @@ def _truncates(s: Sampling) -> bool:
     return bool(s.temperature and (s.min_p or s.top_k or s.top_p < 1 or s.typical_p < 1))
 
 
-def _ops_for(scores: Tensor) -> ModuleType:
+def ops_for(scores: Tensor) -> ModuleType:
     if not scores.is_cuda:
         return reference
     from fp8_server.engine.run.sampling import kernels  # A CPU build of torch brings no Triton.
