@@ -50,6 +50,9 @@ class LLM:
         max_batch_total_tokens: int | None = None,
         max_batch_size: int = 256,
         cuda_memory_fraction: float = 1.0,
+        speculate: int = 0,
+        drafter: str | None = None,
+        fixed_drafts: bool = False,
     ) -> None:
         keywords = {name: value for name, value in locals().items() if name not in ("self", "id_or_folder")}
         keywords |= {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}

@@ -92,3 +92,7 @@ def _print_table(results: dict[str, dict[str, Any]]) -> None:
             f"{gaps['p99']:.1f}" if gaps else "-",
         )
     console.Console(width=_TABLE_COLUMNS).print(grid)
+    for name, result in results.items():
+        if drafts := result["drafts"]:
+            shares = ", ".join(f"{share:.0%}" for share in drafts["accepted_by_position"])
+            print(f"{name}: {drafts['tokens_per_round']:.2f} tokens a round. Drafts accepted, by position: {shares}")

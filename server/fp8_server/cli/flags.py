@@ -17,6 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 # What every command that loads a model takes.
 MODEL = ("revision", "quantize", "dtype", "kv_cache_dtype", "device", "backend", "weight_only")
+SPECULATION = ("speculate", "drafter", "fixed_drafts")
 VLLM_NAMES = {
     "max-total-tokens": "--max-model-len",
     "max-batch-size": "--max-num-seqs",

@@ -9,7 +9,9 @@ import typer
 from fp8_server.cli import flags, logs
 
 
-@flags.takes(flags.engine_flags("model_id", *flags.MODEL, "max_total_tokens", "cuda_memory_fraction"))
+@flags.takes(
+    flags.engine_flags("model_id", *flags.MODEL, *flags.SPECULATION, "max_total_tokens", "cuda_memory_fraction")
+)
 def generate(
     model_id: str,
     prompts: Annotated[list[str], typer.Argument(help="Texts to continue. `-` reads one from standard input.")],

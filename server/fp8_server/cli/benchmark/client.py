@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
+from fp8_server.cli.benchmark import drafts
 from fp8_server.cli.benchmark.bodies import Call, Writer
 from fp8_server.cli.benchmark.workloads import Kind, Workload, sessions_of
 
@@ -93,7 +94,10 @@ class _Client:
         clients = min(load.clients, _WARM_UP_ARRIVALS) if load.kind is Kind.ARRIVALS else load.clients
         kind = load.kind if load.kind.is_chat else Kind.STEADY
         await self._run(Workload(clients, clients, load.prompt_tokens, min(load.new_tokens, _WARM_UP_TOKENS), kind))
-        return load._asdict() | _figures(*await self._run(load))
+        before = await drafts.read_counts(self._http, self._url)
+        figures = _figures(*await self._run(load))
+        after = await drafts.read_counts(self._http, self._url)
+        return load._asdict() | figures | {"drafts": drafts.figures(before, after)}
 
     async def _run(self, load: Workload) -> tuple[float, list[_Timing]]:
         sessions = sessions_of(load, self._arrivals_per_second)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from typer.core import TyperCommand
 
-from fp8_server.cli.serving import tgi_flags, vllm_flags
+from fp8_server.cli.serving import speculation, tgi_flags, vllm_flags
 
 NOTES = "fp8_server.notes"  # The key, in the context's `meta`, of what the log should say about these arguments.
 
@@ -30,6 +30,7 @@ class ServeCommand(TyperCommand):
 
 def _rewrite(arguments: deque[str], with_value: Collection[str], notes: list[str]) -> Iterator[str]:
     has_model = False
+    speculative: dict[str, Any] = {}
     while arguments:
         argument = arguments.popleft()
         if not argument.startswith("-"):
@@ -45,6 +46,8 @@ def _rewrite(arguments: deque[str], with_value: Collection[str], notes: list[str
             if not values and name not in vllm_flags.ACCEPTED_SWITCHES and _starts_with_value(arguments):
                 values.append(arguments.popleft())
             notes.append(vllm_flags.review(name, values))
+        elif name == speculation.CONFIG or name in speculation.KEYS:
+            speculative |= speculation.read(flag, attached if equals else _take_value(flag, arguments))
         elif flag in with_value:
             values = values or [_take_value(flag, arguments)]
             while has_model and flag in _TAKE_SEVERAL and _starts_with_value(arguments):
@@ -55,6 +58,8 @@ def _rewrite(arguments: deque[str], with_value: Collection[str], notes: list[str
                     yield from (flag, ours)
         else:
             yield flag + equals + attached
+    if speculative:
+        yield from speculation.as_our_flags(speculative, notes)
 
 
 def _take_value(flag: str, arguments: deque[str]) -> str:

@@ -15,7 +15,6 @@ IGNORED = {
     "waiting-served-ratio": "waiting requests join at every step",
     "max-waiting-tokens": "waiting requests join at every step",
     "cuda-graphs": "the engine chooses which batch sizes to capture",
-    "speculate": "there is no speculative decoding",
     "trust-remote-code": "no code from a checkpoint is ever run",
     "disable-custom-kernels": "--backend chooses the kernels",
     "usage-stats": "no usage statistics are sent",

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _NO_LORA = "adapters are not loaded. Merge the adapter into the checkpoint"
-_NO_SPECULATION = "there is no speculative decoding. Leave the flag out"
 _NO_TLS = "there is no TLS. Put a proxy in front of the server"
 _NO_PLUGINS = "no plug-ins are loaded. Leave the flag out"
 _NO_PROMPT_LOG = "prompts are never logged"
@@ -55,9 +54,6 @@ LIMITED = {
     "task": Limited(("auto", "generate"), "Only generation is served"),
 }
 REFUSED = {
-    "speculative-config": _NO_SPECULATION,
-    "speculative-model": _NO_SPECULATION,
-    "num-speculative-tokens": _NO_SPECULATION,
     "enable-lora": _NO_LORA,
     "lora-modules": _NO_LORA,
     "max-loras": _NO_LORA,

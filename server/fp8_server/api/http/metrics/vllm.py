@@ -54,7 +54,9 @@ class VllmMetrics:
             self._output_lengths.observe(choice.generated)
 
     def render(self) -> str:
-        return render([*self._gauges(), *self._counters()], self._labels) + render_histograms(self._histograms)
+        return render([*self._gauges(), *self._counters(), *self._drafts()], self._labels) + render_histograms(
+            self._histograms
+        )
 
     def _histogram(self, name: str, meaning: str, bounds: Sequence[float] = _SECONDS) -> Histogram:
         self._histograms.append(Histogram(f"vllm:{name}", meaning, bounds, self._labels))
@@ -82,3 +84,15 @@ class VllmMetrics:
         for reason, count in self._finished.items():
             finished.add_metric([reason], count)
         yield finished
+
+    def _drafts(self) -> Iterator[Metric]:
+        verified, accepted = self._last.drafts
+        name = "vllm:spec_decode_num_"
+        yield CounterMetricFamily(f"{name}drafts", "Rounds in which a sequence had drafts", sum(verified[:1]))
+        yield CounterMetricFamily(f"{name}draft_tokens", "Drafts verified", sum(verified))
+        yield CounterMetricFamily(f"{name}accepted_tokens", "Drafts accepted", sum(accepted))
+        for what, counts in (("draft", verified), ("accepted", accepted)):
+            family = CounterMetricFamily(f"{name}{what}_tokens_per_pos", "By place in the round", labels=["position"])
+            for position, count in enumerate(counts):
+                family.add_metric([str(position)], count)
+            yield family
