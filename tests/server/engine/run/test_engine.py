@@ -154,7 +154,7 @@ def test_nan_in_free_pages_and_in_one_request_harms_no_other():
     requests = [Request(0, TEXT[:40], 6, logprobs=0), Request(1, [*TEXT[:9], 200], 1), Request(2, TEXT[:5], 6)]
     healthy = run(engine, requests)[0]
     with torch.inference_mode():
-        engine._runner.decoder._embeddings[200] = torch.nan
+        engine._runner.decoder._tables[0][200] = torch.nan
         for cache in engine._runner.caches.by_module.values():
             for tensor in (cache.keys, cache.values, cache.key_scales, cache.value_scales):
                 tensor.view(torch.uint8).fill_(0xFF)
@@ -173,7 +173,7 @@ def test_a_request_that_overflows_leaves_nothing_cached_and_harms_none_that_shar
     wanted = ids(run(start_engine(EXACT), [sound])[0])[1]
     overflowing = Request(0, [*TEXT[:60], 200, 1], 4)
     with torch.inference_mode():
-        engine._runner.decoder._embeddings[200] = torch.nan
+        engine._runner.decoder._tables[0][200] = torch.nan
     if meeting == "afterwards":
         assert list(run(engine, [overflowing])[1]) == [0]
     if meeting == "aborted":
