@@ -11,6 +11,19 @@ from fp8.numbers.scaled_tensor import Granularity, ScaledTensor
 Activations = ScaledTensor | Tensor
 
 
+class KeptInput(ScaledTensor):
+    """A rounded input that still has the values that it was rounded from."""
+
+    __slots__ = ("unrounded",)
+    unrounded: Tensor
+
+    @classmethod
+    def of(cls, rounded: ScaledTensor, unrounded: Tensor) -> "KeptInput":
+        kept = cls._unchecked(rounded.data, rounded.scale, rounded.block_shape)
+        object.__setattr__(kept, "unrounded", unrounded)
+        return kept
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Rounding:
     granularity: Granularity
@@ -19,15 +32,17 @@ class Rounding:
     scale: Tensor | None = None  # Given scales, which fit the granularity. None computes them from each input.
     upper_bound: float | None = None
     power_of_two: bool = False
+    kept_as: torch.dtype | None = None  # If given, the result is a `KeptInput` with unrounded values of this type.
 
     def scale_for(self, absmax: Tensor) -> Tensor:
         """The scales that `apply` would compute for values with these float32 maxima."""
         return scale_from_absmax(absmax, self.upper_bound, self.power_of_two, self.limit)
 
     def apply(self, x: Tensor) -> ScaledTensor:
-        return quantize_unchecked(
+        rounded = quantize_unchecked(
             x, self.scale, self.upper_bound, self.granularity, self.power_of_two, self.dtype, self.limit
         )
+        return rounded if self.kept_as is None else KeptInput.of(rounded, x.to(self.kept_as))
 
 
 def as_input(values: Tensor, dtype: torch.dtype, rounding: Rounding | None) -> Activations:

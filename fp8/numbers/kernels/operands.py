@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8.numbers.kernels.codes import as_argument, encode, format_name, scale_for
 from fp8.numbers.product import Product
-from fp8.numbers.rounding import Activations, Rounding
+from fp8.numbers.rounding import Activations, KeptInput, Rounding
 from fp8.numbers.scaled_tensor import ScaledTensor
 
 
@@ -35,6 +35,7 @@ class Target(NamedTuple):
     LIMIT: tl.constexpr
     UPPER_BOUND: tl.constexpr
     POWER_OF_TWO: tl.constexpr
+    unrounded: Any = None
 
 
 def source_of(product: Product) -> Source:
@@ -67,13 +68,16 @@ class Output:
         settings = (format_name(rounding.dtype), rounding.limit, rounding.upper_bound or 0, rounding.power_of_two)
         constants = map(tl.constexpr, (cols, self.mode, self.group, *settings))
         self.target = Target(as_argument(self.data), self._scale, *constants)
+        if rounding.kept_as:
+            self.target = self.target._replace(unrounded=torch.empty_like(self.data, dtype=rounding.kept_as))
 
     def result(self) -> Activations:
         if self._rounding is None:
             return self.data
         if self.mode == "plain":
             return self._rounding.apply(self.data)
-        return ScaledTensor._unchecked(self.data, self._scale, (1, self.group) if self.group else None)
+        rounded = ScaledTensor._unchecked(self.data, self._scale, (1, self.group) if self.group else None)
+        return rounded if self.target.unrounded is None else KeptInput.of(rounded, self.target.unrounded)
 
 
 def _fused_mode(rounding: Rounding | None) -> tuple[str, int]:
@@ -137,6 +141,8 @@ def store_row(target: Target, values: tl.tensor, first_column: tl.tensor) -> Non
         stored = tl.reshape(encode(grouped, scales[:, None], target.LIMIT, target.FORMAT, AS), (BLOCK,))
     columns = first_column + tl.arange(0, BLOCK)
     tl.store(target.data + row * target.COLS + columns, stored, columns < target.COLS)
+    if target.unrounded is not None:
+        tl.store(target.unrounded + row * target.COLS + columns, values, columns < target.COLS)
 
 
 @triton.jit

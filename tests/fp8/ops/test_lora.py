@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fp8.numbers.kernels import rows as row_kernel
+from fp8.numbers.product import Product
+from fp8.numbers.rounding import Rounding
+from fp8.ops.lora import expand_torch, kernel, shrink_torch
+from fp8.ops.lora.operands import LoraStack, lora_tiles
+from numerics import E4M3, INPUT_DTYPES, KERNEL_DTYPE, ON_GPU, randn, same_bytes
+
+SLOTS = 3
+
+
+@given(st.integers(1, 700), st.integers(1, 9), st.integers(0, 2**32 - 1))
+def test_every_row_is_in_one_tile_of_its_slot_and_the_shape_follows_the_counts_alone(rows, slots, seed):
+    rng = np.random.default_rng(seed)
+    of_rows = rng.choice(np.arange(-1, slots), rows, p=rng.dirichlet([0.3] * (slots + 1)))
+
+    tiles = lora_tiles(of_rows, slots)
+
+    found = sorted((row, tile[0]) for tile in tiles.tolist() for row in tile[1:] if row >= 0)
+    assert found == list(enumerate(of_rows)) and tiles.shape == lora_tiles(of_rows * 0, slots).shape
+
+
+@pytest.mark.parametrize("dtype", INPUT_DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "widths", "most_rank", "scaled"),
+    [
+        (1, 64, (48,), 8, False),
+        (21, 600, (130, 4, 40), 40, False),
+        (270, 300, (520, 24), 16, True),
+        pytest.param(32, 4096, (4096, 1024, 1024), 16, False, marks=ON_GPU),
+        pytest.param(200, 4096, (14336, 14336), 64, True, marks=ON_GPU),
+        pytest.param(1100, 14336, (4096,), 16, True, marks=ON_GPU),
+    ],
+)
+def test_each_row_gets_its_own_adapters_update(device, dtype, rows, inputs, widths, most_rank, scaled):
+    stack = LoraStack.allocate(SLOTS, most_rank, inputs, widths, dtype, device)
+    for stale in (stack.a, stack.b):
+        stale.fill_(torch.nan)
+    x = randn(rows, inputs).to(dtype)
+    of_rows = np.random.default_rng(0).integers(-1, SLOTS, rows) if rows > 1 else np.zeros(1, int)
+    parts = randn(1 if scaled else 2, rows, sum(widths), seed=1).to(dtype if scaled else torch.float32)
+    row_scale, column_scale = randn(rows, 1).abs(), randn(sum(widths), 1).clamp(min=0)
+    wanted = parts.double().sum(0) * (row_scale * column_scale.T if scaled else 1) + 1
+    # The second slot has a lower rank and leaves its first module alone. The third leaves all of them alone.
+    for slot, ranks in enumerate([[most_rank] * len(widths), [0] + [3] * (len(widths) - 1), [0] * len(widths)]):
+        updates = []
+        for index, (rank, columns) in enumerate(zip(ranks, stack.columns(), strict=True)):
+            a = (randn(rank, inputs, seed=10 * slot + index) / inputs**0.5).to(dtype)
+            b = (randn(widths[index], rank, seed=index) / max(rank, 1) ** 0.5).to(dtype)
+            updates.append((a, b, 0.5 + index) if rank else None)
+            wanted[of_rows == slot, columns] += (
+                (0.5 + index) * x[of_rows == slot].double() @ (b.double() @ a.double()).T
+            )
+        stack.fill(slot, updates)
+    tiles = torch.from_numpy(lora_tiles(of_rows, SLOTS)).to(device)
+    scales = (row_scale.to(device), column_scale.to(device)) if scaled else (None, None)
+
+    for shrink, expand in ((shrink_torch, expand_torch), (kernel.shrink, kernel.expand)):
+        base = Product(parts.to(device, copy=True), *scales, torch.ones(sum(widths), device=device))
+        result = expand(base, shrink(x.to(device), stack, tiles), stack, tiles).finish(torch.float32)
+
+        # The shrunk rows and the result are each rounded once.
+        errors = (result.cpu() - wanted).norm(dim=1) / wanted.norm(dim=1)
+        assert errors.max() < max(torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.parametrize("granularity", ["row", (1, 32), (1, 48)])
+def test_a_rounding_can_keep_its_input_and_rounds_no_differently(device, granularity):
+    x = randn(3, 96).to(device, KERNEL_DTYPE)
+    plain = Rounding(granularity, E4M3, 448.0).apply(x)
+    keeping = Rounding(granularity, E4M3, 448.0, kept_as=KERNEL_DTYPE)
+
+    for kept in (keeping.apply(x), row_kernel.quantize(x, keeping)):
+        assert torch.equal(kept.unrounded, x) and same_bytes(kept.data, plain.data)
