@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -233,3 +234,23 @@ def test_a_seed_repeats_the_samples_of_requests_that_have_none(launch_scripted):
     first, second = map(seeds, [launch_scripted("--seed", 0), launch_scripted("--seed", 0)])
     assert first == second
     assert first[0] != first[1]
+
+
+def test_a_server_that_is_ready_needs_no_file(launch_scripted, scripted_folder, tmp_path):
+    server = launch_scripted(model=shutil.copytree(scripted_folder, tmp_path / "model")).wait_until_ready()
+    shutil.rmtree(tmp_path / "model")
+
+    chat = server.ok("/v1/chat/completions", {"messages": [{"role": "user", "content": "say(Hello)"}]})
+    grammar = {"type": "regex", "value": "b+"}
+    bound = server.ok("/generate", {"inputs": "say(a) say(bb)", "parameters": {"grammar": grammar}})
+
+    assert (chat["choices"][0]["message"]["content"], bound["generated_text"]) == ("Hello", "bb")
+
+
+def test_a_template_that_cannot_compile_is_named_at_the_start(launch_scripted, scripted_folder, tmp_path):
+    folder = shutil.copytree(scripted_folder, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages | no_such_filter }}")
+
+    log = launch_scripted(model=folder).wait_until_ready().log
+
+    assert "chat_template.jinja" in log and "no_such_filter" in log
