@@ -35,7 +35,7 @@ from fp8_server.engine.run.sampling.rules import Row, Rules
 from fp8_server.model.blocks.projection import NarrowDense
 from numerics import E4M3, E5M2, FNUZ, GPUS, randn
 from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
-from recurrent import Net
+from recurrent import MambaNet, Net
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
@@ -127,9 +127,10 @@ def hybrids():
     queries = rope_kernel.rope_append(qkv, random_rotary(64, 64, CPU), norms, cache, batch_of(spans, 2, CPU), layout)
     activation_kernel.gate_heads(queries.flatten(1), qkv, Gates(Function.SIGMOID, 256, 256, 512), rounding)
     norm_kernel.add_norm_twice(randn(1, 256).to(BF16), None, norms[0], rounding)
-    net, step = Net(CPU, 16, 32, 128, 128, longest=3), [(0, 0, 1, Slots(0, 0)), (1, 0, 3, Slots(1, 1))]
-    inputs = [Product(product.parts[:1].to(BF16)) for product in net.inputs(step)]
-    recurrent_kernel.delta_net(*inputs, net.weights, net.norm, net.poisoned_cache(BF16), net.batch(step)[0], rounding)
+    step = [(0, 0, 1, Slots(0, 0)), (1, 0, 3, Slots(1, 1))]
+    for net in (Net(CPU, 16, 32, 128, 128, longest=3), MambaNet(CPU, 8, 64, 128, 64, longest=3)):
+        inputs = [Product(product.parts[:1].to(BF16)) for product in net.inputs(step)]
+        recurrent_kernel.recur(*inputs, net.weights, net.norm, net.poisoned_cache(BF16), net.batch(step)[0], rounding)
 
 
 def options_of_other_families():

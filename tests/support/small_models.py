@@ -13,6 +13,8 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 _VISUAL = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
 _VISUAL |= {"patch_size": 2}
 _DEEPSTACK = _VISUAL | {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+_RADIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "max_img_size": 32, "image_size": 32}
+_RADIO |= {"video_temporal_patch_size": 2}
 _WRAPPERS = {
     "gemma3": {"vision_config": _TOWER | {"image_size": 16, "patch_size": 4}, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": _TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 4}},
@@ -20,6 +22,7 @@ _WRAPPERS = {
     "glm4v": {"vision_config": _VISUAL | {"image_size": 4}},
     "glm4v_moe": {"vision_config": _VISUAL | {"image_size": 4}},
     "muse_glimmer": {"vision_config": _TOWER, "out_hidden_size": 64, "projector_hidden_size": 16},
+    "nemotron_h_omni": {"vision_config": _RADIO, "vision_hidden_size": 16, "projector_hidden_size": 16},
     "qwen2_5_vl": {"vision_config": _VISUAL},
     "qwen3_vl": {"vision_config": _DEEPSTACK},
     "qwen3_vl_moe": {"vision_config": _DEEPSTACK},
@@ -41,6 +44,9 @@ _LAGUNA["rope_parameters"] = {
     FULL: _YARN | {"partial_rotary_factor": 0.5},
     SLIDING: {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0},
 }
+_MAMBA = {"mamba_num_heads": 12, "mamba_head_dim": 8, "n_groups": 4, "ssm_state_size": 24, "head_dim": 32}
+_NEMOTRON_3 = _MAMBA | GROUPED | {"hybrid_override_pattern": "ME*ME", "moe_shared_expert_intermediate_size": 64}
+_BIASES = {"use_bias": True, "mlp_bias": True}
 
 
 def _mrope(*sections, **more):
@@ -61,10 +67,18 @@ MODELS = {
     "glm4v-moe": ("glm4v_moe", GROUPED | _mrope(2, 1, 1, partial_rotary_factor=0.5)),
     "laguna": ("laguna", _LAGUNA),
     "laguna-gate-per-feature": ("laguna", _LAGUNA | {"gating": "per-element"}),
+    "minimax-m2": ("minimax_m2", {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2}),
     "muse-glimmer": (
         "muse_glimmer",
         _ALTERNATING | {"head_dim": 32, "final_logit_softcapping": 0.5, "post_norm_eps": 0.1},
     ),
+    "nemotron-h": (
+        "nemotron_h",
+        _MAMBA | _BIASES | {"hybrid_override_pattern": "M-*M-", "conv_kernel": 3, "use_conv_bias": False},
+    ),
+    "nemotron-3": ("nemotron_h", _NEMOTRON_3),
+    "nemotron-3-latent": ("nemotron_h", _NEMOTRON_3 | _BIASES | {"moe_latent_size": 48}),
+    "nemotron-3-omni": ("nemotron_h_omni", _NEMOTRON_3 | {"moe_shared_expert_intermediate_size": 32}),
     "qwen2.5-vl": ("qwen2_5_vl", _mrope(2, 3, 3)),
     "qwen3-vl": ("qwen3_vl", _mrope(4, 6, 6, mrope_interleaved=True) | {"head_dim": 32}),
     "qwen3-vl-moe": ("qwen3_vl_moe", SPARSE | _mrope(2, 3, 3) | {"moe_intermediate_size": 48}),

@@ -29,4 +29,4 @@ def recur(
         return twin.recur(qkvz, steps, weights, norm, cache, batch, rounding)
     from fp8.ops.recurrent import kernel
 
-    return kernel.delta_net(qkvz, steps, weights, norm, cache, batch, rounding)
+    return kernel.recur(qkvz, steps, weights, norm, cache, batch, rounding)

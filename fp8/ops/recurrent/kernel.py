@@ -18,7 +18,7 @@ from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache
 from fp8.ops.recurrent.weights import RecurrentWeights
 
 
-def delta_net(
+def recur(
     qkvz: Product,
     steps: Product,
     weights: RecurrentWeights,

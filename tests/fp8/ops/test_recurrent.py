@@ -23,7 +23,7 @@ def assert_same_steps(net, steps, rounding=None, padding=0):
     ours, theirs = net.poisoned_cache(KERNEL_DTYPE), net.poisoned_cache(torch.float32)
     for step in steps:
         batch, real = net.batch(step, padding)
-        actual = kernel.delta_net(*net.inputs(step, padding), net.weights, net.norm, ours, batch, rounding)
+        actual = kernel.recur(*net.inputs(step, padding), net.weights, net.norm, ours, batch, rounding)
         wanted = twin.recur(*net.inputs(step, padding), net.weights, net.norm, theirs, batch, None)
         lengths = [length for _, _, length, _ in step]
         for got, exact in zip(real_values(actual)[real].split(lengths), wanted[real].split(lengths), strict=True):

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from fp8_loaders.errors import CheckpointError, Problems
 from fp8_server.model.blocks.rope import Rope, Scaling
@@ -102,7 +102,23 @@ def test_a_key_that_nobody_knows_is_a_warning_and_one_that_is_switched_off_is_no
     assert read_config(SMALL | {"kv_lora_rank": None, "rope_interleaved": False, "use_cache": True}).warnings == ()
 
 
-@pytest.mark.parametrize("model_type", [*FAMILIES, *WRAPPERS])
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [
+        ("gemma2", "no block for soft-capped attention scores."),
+        ("gpt_oss", "no block for attention sinks, nor for a clamped SwiGLU."),
+        ("jamba", "no block for Mamba-1."),
+        ("llama4", "no block for attention within fixed chunks, nor for routing weights on the experts' inputs."),
+        ("llava", "Its text model, llama, is served, but not inside this wrapper."),
+        ("olmo2", "no description of this family"),
+    ],
+)
+def test_an_unknown_family_is_refused_with_what_is_missing(model_type, cause):
+    with pytest.raises(CheckpointError, match=f"model_type is '{model_type}'.*{re.escape(cause)}"):
+        read_config(AutoConfig.for_model(model_type).to_dict())
+
+
+@pytest.mark.parametrize("model_type", [name for name in (*FAMILIES, *WRAPPERS) if name in CONFIG_MAPPING])
 def test_all_keys_that_transformers_writes_are_accounted_for(model_type):
     # Some defaults cannot run: GLM's would rotate 21 features of each head.
     settings = {"head_dim": 128} if model_type.startswith(("glm4_moe", "glm4v_moe")) else {}

@@ -24,7 +24,7 @@ from loading import plan_of
 from numerics import slow_except
 from small_models import FULL, MODELS, SLIDING, small_model
 
-IDS = torch.randint(0, 256, (80,), generator=torch.Generator().manual_seed(0)).tolist()
+IDS = torch.randint(0, 256, (90,), generator=torch.Generator().manual_seed(0)).tolist()
 TEXT = json.__doc__[:120]
 
 
@@ -62,14 +62,14 @@ def test_a_family_gives_transformers_logits(saved, device, name):
     assert plan_of(folder).warnings == ()
 
 
-@pytest.mark.parametrize("name", slow_except(MODELS, "gemma4-sharing", "laguna"))
+@pytest.mark.parametrize("name", slow_except(MODELS, "gemma4-sharing", "laguna", "nemotron-3"))
 def test_chunks_cached_prefixes_and_decoding_give_transformers_logprobs(saved, device, name):
     model, folder = saved(name)
     options = EngineOptions(str(folder), **precise(device), max_batch_prefill_tokens=23, max_batch_total_tokens=512)
     engine = start_engine(options)
     cached = []
 
-    for prompt in (IDS[:70], IDS):
+    for prompt in (IDS[:80], IDS):
         engine.add(Request(len(prompt), prompt, 20, ignore_eos=True, logprobs=0))
         tokens = []
         while engine.has_work:
@@ -90,9 +90,7 @@ def test_a_family_is_calibrated_quantized_inspected_and_evaluated(saved, tmp_pat
     out, text = tmp_path / "out", tmp_path / "text.txt"
     text.write_text(TEXT)
     sample = TextSample(text, window=128, max_tokens=128)
-    last = [
-        module for path, module in model.named_modules() if path.endswith("self_attn.o_proj") and "vis" not in path
-    ][-1]
+    last = [module for path, module in model.named_modules() if path.endswith(".o_proj") and "vis" not in path][-1]
     peaks = []
     with last.register_forward_pre_hook(lambda _, inputs: peaks.append(inputs[0].abs().max().item())):
         logits_of(model, list(TEXT.encode()))
@@ -153,6 +151,17 @@ def test_gemma_4s_first_spelling_reads_alike():
     assert read_config(older | {"global_head_dim": 32, "num_global_key_value_heads": 1}) == read_config(newer)
 
 
+def test_nemotrons_first_spellings_read_alike():
+    newer = config_of("nemotron-3-omni")
+    text = newer["text_config"] | {"layers_block_type": None, "hybrid_override_pattern": "ME*ME"}
+    text |= {"head_dim": None, "attention_head_dim": 32, "time_step_limit": [0.0, 1e30]}
+    name = "NemotronH_Nano_VL_V2"
+    older = newer | {"model_type": name, "architectures": [name], "text_config": None, "llm_config": text}
+
+    assert read_config(older) == read_config(newer)
+    assert read_config(older).warnings == ()
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -171,7 +180,16 @@ def test_gemma_4s_first_spelling_reads_alike():
         ("laguna", {"gating": False}),
         ("laguna", {"gating_types": ["per_head", "per_element"]}),
         ("laguna", {"num_attention_heads_per_layer": [4]}),
+        ("minimax-m2", {"attn_type_list": [0, 1]}),
+        ("minimax-m2", {"qk_norm_type": "per_head"}),
+        ("minimax-m2", {"shared_intermediate_size": 64}),
         ("muse-glimmer", {"layer_rope_theta": [7.0, 0]}),
+        ("nemotron-3", {"layers_block_type": ["mamba", "attention", "conv"]}),
+        ("nemotron-3", {"mlp_hidden_act": "silu"}),
+        ("nemotron-3", {"n_groups": 5}),
+        ("nemotron-3", {"n_shared_experts": 2}),
+        ("nemotron-3", {"sliding_window": 9}),
+        ("nemotron-3", {"time_step_limit": [0.001, 0.1]}),
     ],
 )
 def test_what_a_family_cannot_compute_is_refused_by_name(saved, name, change):

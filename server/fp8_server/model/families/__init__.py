@@ -18,6 +18,7 @@ from fp8_server.model.families import (
     ministral3,
     mistral,
     muse_glimmer,
+    nemotron_h,
     phi3,
     qwen,
     qwen3_5,
@@ -26,6 +27,7 @@ from fp8_server.model.families import (
 from fp8_server.model.families.common import overridden
 from fp8_server.model.families.config import Family, ModelConfig, Wrapper
 from fp8_server.model.families.keys import account_for_keys, describes_media
+from fp8_server.model.families.unknown import unknown_family
 
 _MODULES = (
     gemma3,
@@ -38,6 +40,7 @@ _MODULES = (
     ministral3,
     mistral,
     muse_glimmer,
+    nemotron_h,
     phi3,
     qwen,
     qwen3_5,
@@ -66,11 +69,7 @@ def _read_text_model(config: ModelConfig, model_type: str | None = None) -> Arch
     """A wrapper gives the `model_type` that its text model has by default."""
     family = FAMILIES.get(config.text("model_type", model_type))
     if family is None:
-        raise config.refuse(
-            "model_type",
-            f"The server runs {', '.join(sorted({*FAMILIES, *WRAPPERS}))}. "
-            "For other dense causal models, use fp8_loaders.from_pretrained.",
-        )
+        raise unknown_family(config, {*FAMILIES, *WRAPPERS})
     if model_type is None:
         _require_class(config, family.model_class)
     architecture = family.describe(config.with_defaults(family.defaults))

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import torch
+
 from fp8_server.model.architecture import After, Architecture, Branch, Layer
 from fp8_server.model.blocks.attention import LARGEST_HEAD_SIZE, Attention
 from fp8_server.model.blocks.base import Block
@@ -12,11 +14,12 @@ from fp8_server.model.families.config import ModelConfig
 from fp8_server.model.families.rope import OTHER_MODELS, read_context_length, read_rope
 
 MOST_EXPERTS = 1024
-_MOST_LAYERS = 4096
+MOST_LAYERS = 4096
+_STATE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def layer_count(config: ModelConfig) -> int:
-    return config.count("num_hidden_layers", most=_MOST_LAYERS)
+    return config.count("num_hidden_layers", most=MOST_LAYERS)
 
 
 def read_norm(config: ModelConfig) -> RmsNorm:
@@ -63,6 +66,13 @@ def each_layer(config: ModelConfig, key: str, default: Iterable[object]) -> list
 def with_biases(config: ModelConfig, attention: Attention) -> Attention:
     bias = config.flag("attention_bias")
     return replace(attention, qkv_bias=bias, output_bias=bias)
+
+
+def read_state_dtype(config: ModelConfig, key: str) -> torch.dtype:
+    """Of a recurrent layer."""
+    if (dtype := _STATE_DTYPES.get(config.text(key, "float32"))) is None:
+        raise config.refuse(key, f"It must be {' or '.join(_STATE_DTYPES)}.")
+    return dtype
 
 
 def read_window(config: ModelConfig) -> int | None:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.attention import OutputGate
 from fp8_server.model.blocks.base import Block
@@ -17,14 +15,13 @@ from fp8_server.model.families.common import (
     read_layer_types,
     read_mlp,
     read_norm,
+    read_state_dtype,
     transformer,
     with_biases,
 )
 from fp8_server.model.families.config import Family, ModelConfig, Wrapper
 from fp8_server.model.families.qwen import read_sparse_mlps
 from fp8_server.model.families.rope import skip_mrope
-
-_STATE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def qwen3_5(config: ModelConfig) -> Architecture:
@@ -60,8 +57,7 @@ def _delta_net(config: ModelConfig) -> GatedDeltaNet:
     config.require(
         config.text("output_gate_type", "silu") in ("silu", "swish"), "output_gate_type", "Only SiLU is served."
     )
-    if (dtype := _STATE_DTYPES.get(config.text("mamba_ssm_dtype", "float32"))) is None:
-        raise config.refuse("mamba_ssm_dtype", f"It must be {' or '.join(_STATE_DTYPES)}.")
+    dtype = read_state_dtype(config, "mamba_ssm_dtype")
     key_size, value_size = (config.count(f"linear_{kind}_head_dim", most=256) for kind in ("key", "value"))
     width = config.count("linear_conv_kernel_dim", least=2, most=8)
     return GatedDeltaNet(key_heads, key_size, heads, value_size, width, read_norm(config), dtype)
