@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fp8 import fp8_quantize
 from fp8.numbers import scale_search
-from fp8.numbers.scale_search import covering_scale, quantize_searching
+from fp8.numbers.scale_search import covering_scale, quantize_searching, search_input_scale
 from numerics import E4M3, nearest, randn, real_values, same_bytes
 
 BFLOAT16_NUMBERS = torch.arange(1, 0x7F80, dtype=torch.int16).view(torch.bfloat16).double()
@@ -46,6 +46,32 @@ def test_scales_fit_bfloat16_and_clip_nothing(rows, cols, exponent, granularity)
     assert torch.equal(result.scale.bfloat16().float(), result.scale)
     assert (result.scale >= fp8_quantize(weight, granularity=granularity).scale).all()
     assert same_bytes(result.data, fp8_quantize(weight, result.scale, granularity=granularity).data)
+
+
+def test_a_column_that_alone_matters_is_rounded_best(device):
+    weight = randn(16, 64).bfloat16()
+    importance = torch.zeros(64).index_fill_(0, torch.tensor(5), 1)
+
+    result = quantize_searching(weight.to(device), "row", importance.to(device))
+
+    # Its own mantissa is among the scales', so it loses nothing.
+    assert torch.equal(result.dequantize()[:, 5].cpu(), weight[:, 5].float())
+
+
+@pytest.mark.parametrize("huge", [1, 30_000])
+def test_no_other_input_scale_has_less_error(device, huge):
+    inputs = randn(40, 24) / 8 + randn(1, 24, seed=1)  # Steady features, as real ones are, make scales differ.
+    inputs[0] *= huge  # Most of the other tokens' values then underflow.
+    inputs, importance = inputs.bfloat16(), randn(24, seed=2).square()
+    lowest = covering_scale(inputs.float().abs().max())
+
+    scale = search_input_scale(inputs.to(device), importance.to(device), lowest).item()
+
+    scales = BFLOAT16_NUMBERS[(lowest <= BFLOAT16_NUMBERS) & (2 * lowest > BFLOAT16_NUMBERS)]
+    exact = inputs.double()
+    relative = [(nearest(exact / each, E4M3) * each - exact) / exact.norm(dim=1, keepdim=True) for each in scales]
+    errors = (torch.stack(relative).square() * importance).sum((1, 2))
+    assert errors[scales == scale].item() <= errors.min() * 1.0001 < errors.median() * 0.95
 
 
 def test_rows_of_zeros_stay_zeros(device):
