@@ -21,10 +21,11 @@ SCHEMES = MappingProxyType(
         "block": Scheme((128, 128), (1, 128)),
     }
 )
+DEFAULT_SCHEME = "dynamic"
 
 
 def apply_recipe(plan: LoadPlan, scheme: str | None, ignore: Sequence[str] = ()) -> LoadPlan:
-    """`plan` with each layer under the scheme that it will be written in. Without `scheme`, that is its stored one."""
+    """`plan` with each layer under the scheme that it will be written in. An FP8 checkpoint keeps its own."""
     name = plan.checkpoint.name
     if any(product.scheme for product in plan.products()):
         if scheme or ignore:
@@ -37,8 +38,9 @@ def apply_recipe(plan: LoadPlan, scheme: str | None, ignore: Sequence[str] = ())
                 if part.scheme:
                     require_expressible(part.module, part.scheme, product.code_dtype)
         return plan
-    if scheme is None or scheme not in SCHEMES:
-        raise ExportError(f"{name} is not quantized yet. Choose --scheme from {', '.join(SCHEMES)}.")
+    scheme = scheme or DEFAULT_SCHEME
+    if scheme not in SCHEMES:
+        raise ExportError(f"There is no scheme {scheme}. Choose --scheme from {', '.join(SCHEMES)}.")
     parts = [part for product in plan.products() for part in product.parts]
     modules = [part.module for part in parts]
     kept = {part.module for part in parts if not part.worth_quantizing}.union(

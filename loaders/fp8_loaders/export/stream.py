@@ -1,7 +1,8 @@
 """Carries a plan's tensors from their files to a writer, one at a time, quantizing those that the plan marks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from fp8 import ScaledTensor
 from fp8.numbers.scale_search import quantize_searching
 from fp8_loaders.export.recipe import copied_parts
+from fp8_loaders.export.staging import ExportError
 from fp8_loaders.export.writer import CheckpointWriter
 from fp8_loaders.files.headers import StoredTensor
 from fp8_loaders.files.reader import read_tensor
@@ -19,31 +21,59 @@ from fp8_loaders.progress import Track, untracked
 from fp8_loaders.weights import KvScales, LinearWeights
 
 
+class Calibrated(NamedTuple):
+    """What calibration has settled for some of a model, by module."""
+
+    weights: dict[str, ScaledTensor]
+    input_scales: dict[str, Tensor]  # Modules that read the same input have the same one, and so can fuse.
+    kv_scales: dict[str, KvScales]
+
+
 def write_plan(
     plan: LoadPlan,
     writer: CheckpointWriter,
     device: torch.device,
-    input_scales: Mapping[str, Tensor],
-    kv_scales: Mapping[str, KvScales],
+    calibrated: Iterable[Calibrated] = (),
     track: Track = untracked,
 ) -> None:
-    """`input_scales` has the static modules that are quantized here. Any `kv_scales` replace the stored ones."""
+    """Each of `calibrated` is written as it comes, and the rest afterwards. Its KV scales replace the stored ones."""
 
     def read(stored: StoredTensor) -> Tensor:
         return read_tensor(plan.checkpoint.files, stored)
 
+    def add(part: LinearPlan, weight: ScaledTensor | Tensor) -> None:
+        bias = read(part.bias) if part.bias else None
+        writer.add_linear(part.module, _linear(part, weight, bias, input_scales.get(part.module)))
+
+    input_scales: dict[str, Tensor] = {}
     writer.copy_companions(plan.checkpoint)
     for name, stored in plan.tensors.items():
         writer.add_tensor(name, read(stored))
     for stored in copied_parts(plan):
         writer.add_tensor(stored.name, read(stored))
-    for attention, scales in (kv_scales or _stored_kv_scales(plan)).items():
+    parts = {part.module: part for product in plan.products() for part in product.parts}
+    kv_scales = _stored_kv_scales(plan)
+    for found in calibrated:
+        input_scales |= found.input_scales
+        for attention, scales in found.kv_scales.items():
+            kv_scales.clear()
+            writer.add_kv_scales(attention, scales)
+        while found.weights:
+            module, weight = found.weights.popitem()
+            add(parts.pop(module), weight)
+    for attention, scales in kv_scales.items():
         writer.add_kv_scales(attention, scales)
-    for part in track([part for product in plan.products() for part in product.parts], "Writing"):
-        bias = read(part.bias) if part.bias else None
-        writer.add_linear(part.module, _linear(part, read(part.weight), bias, device, input_scales))
+    for part in track(list(parts.values()), "Writing") if parts else ():
+        add(part, _weight(plan, part, device))
     plan.checkpoint.files.require_unchanged()
     writer.finish(plan.checkpoint.config)
+
+
+def read_finite_weight(plan: LoadPlan, part: LinearPlan, device: torch.device) -> Tensor:
+    values = read_tensor(plan.checkpoint.files, part.weight).to(device)
+    if not torch.stack(values.aminmax()).float().isfinite().all():
+        raise nan_error(part.weight.name)
+    return values
 
 
 def least_bytes(plan: LoadPlan) -> int:
@@ -58,21 +88,25 @@ def _stored_kv_scales(plan: LoadPlan) -> dict[str, KvScales]:
     return {name: KvScales(scales.key[heads], scales.value[heads]) for name, scales in plan.kv_scales.items()}
 
 
+def _weight(plan: LoadPlan, part: LinearPlan, device: torch.device) -> ScaledTensor | Tensor:
+    if part.scheme is None:
+        return read_tensor(plan.checkpoint.files, part.weight)
+    granularity = part.scheme.weights
+    assert granularity is not None
+    if part.weight_scale is None:
+        return quantize_searching(read_finite_weight(plan, part, device), granularity)
+    codes = read_tensor(plan.checkpoint.files, part.weight)
+    return ScaledTensor(codes, part.weight_scale, granularity if isinstance(granularity, tuple) else None)
+
+
 def _linear(
-    part: LinearPlan, values: Tensor, bias: Tensor | None, device: torch.device, input_scales: Mapping[str, Tensor]
+    part: LinearPlan, weight: ScaledTensor | Tensor, bias: Tensor | None, input_scale: Tensor | None
 ) -> LinearWeights:
-    scheme = part.scheme
-    if scheme is None:
-        return LinearWeights(values, bias)
-    assert scheme.weights is not None
-    if part.weight_scale is not None:
-        weight = ScaledTensor(values, part.weight_scale, scheme.weights if isinstance(scheme.weights, tuple) else None)
-        input_scale = None if part.input_scale is None else torch.tensor(part.input_scale, dtype=torch.float32)
-    else:
-        values = values.to(device)
-        if not torch.stack(values.aminmax()).float().isfinite().all():
-            raise nan_error(part.weight.name)
-        weight = quantize_searching(values, scheme.weights)
-        input_scale = input_scales[part.module] if scheme.static else None
+    if (scheme := part.scheme) is None:
+        return LinearWeights(weight, bias)
+    if part.input_scale is not None:
+        input_scale = torch.tensor(part.input_scale, dtype=torch.float32)
+    if scheme.static and input_scale is None:
+        raise ExportError(f"Calibration never reached {part.module}. Use --scheme dynamic, or --ignore that layer.")
     bounds = (scheme.upper_bound, scheme.power_of_two, scheme.activation_dtype)
     return LinearWeights(weight, bias, scheme.activations, input_scale, *bounds)

@@ -20,11 +20,14 @@ def quantize(
     out: Annotated[Path, typer.Argument(help="The folder to make.")],
     scheme: Annotated[
         Literal["dynamic", "static", "block"] | None,
-        typer.Option(metavar="NAME", help="dynamic, static or block. Leave it out to convert an FP8 checkpoint."),
+        typer.Option(metavar="NAME", help="dynamic (the default), static or block. An FP8 checkpoint keeps its own."),
     ] = None,
     kv_scales: Annotated[bool, typer.Option("--kv-scales", help="Calibrate scales for an FP8 KV cache.")] = False,
     calibration: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Plain text, or JSON Lines with `text` or `messages`.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Text that guides the rounding: plain, or JSON Lines with `text` or `messages`."
+        ),
     ] = None,
     ignore: Annotated[
         list[str] | None,

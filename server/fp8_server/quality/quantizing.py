@@ -15,7 +15,7 @@ from fp8_loaders.memory import format_bytes
 from fp8_loaders.progress import Track, untracked
 from fp8_server.model.placement import resolve_device
 from fp8_server.model.planning import plan_model
-from fp8_server.quality.calibration import Calibration, calibrate
+from fp8_server.quality.calibration import calibrate
 from fp8_server.quality.windows import TextSample, read_windows
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class QuantizeOptions:
     model: str
     out: Path
-    scheme: str | None = None  # None converts an FP8 checkpoint.
+    scheme: str | None = None  # None is dynamic for a 16-bit model, and converts an FP8 checkpoint.
     kv_scales: bool = False
     calibration: TextSample | None = None
     ignore: tuple[str, ...] = ()
@@ -49,6 +49,11 @@ def quantize_checkpoint(options: QuantizeOptions, track: Track = untracked) -> W
     model = plan_model(checkpoint, optimized=False)
     plan = apply_recipe(model.plan, options.scheme, options.ignore)
     if not options.kv_scales:
+        if sample and any(product.scheme for product in model.plan.products()):
+            raise ExportError(
+                f"{checkpoint.name} is FP8 already, so --calibration can only give it KV scales. Add --kv-scales, or "
+                "leave it out."
+            )
         require_kv_scales_for_all_or_none(plan, list(model.architecture.kv_states()))
     windows = read_windows(sample, checkpoint.folder, model.architecture, spread=True) if sample else []
 
@@ -66,9 +71,9 @@ def quantize_checkpoint(options: QuantizeOptions, track: Track = untracked) -> W
         for caveat in caveats(plan):
             logger.warning("%s", caveat)
         plan.fetch_weights()  # Now, so that the hub's progress bars and ours take turns.
-        found = calibrate(model, windows, device, track) if windows else Calibration({}, {})
+        calibrated = calibrate(model, plan, windows, device, options.kv_scales, track) if windows else ()
         writer = CheckpointWriter(folder, options.shard_bytes)
-        write_plan(plan, writer, device, found.input_scales, found.kv_scales if options.kv_scales else {}, track)
+        write_plan(plan, writer, device, calibrated, track)
     fp8_layers = sum(len(product.parts) for product in plan.products() if product.scheme)
     return Written(fp8_layers, writer.total_bytes, sum(map(len, windows)))
 
@@ -80,5 +85,3 @@ def _check_calibration(options: QuantizeOptions) -> None:
         raise ValueError(
             f"{needed_by} needs text to calibrate on. Pass --calibration FILE, with text like your users'."
         )
-    if options.calibration and not needed_by:
-        raise ValueError("Only --scheme static and --kv-scales use --calibration. Add one of them, or leave it out.")

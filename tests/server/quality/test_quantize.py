@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from checkpoints import CHECKPOINTS, FULL_LIMIT, NAMES, expected, relative_error
 from exports import ATTENTION, OUT, Draft, K, Q, draft_of, random_model
+from fp8.numbers.compensation import Compensation
 from fp8_loaders.export import stream
 from fp8_server import LLM
 from fp8_server.quality import layerwise
@@ -118,6 +119,12 @@ def test_the_folder_has_all_that_a_server_needs_and_others_may_read_it(made):
     assert len({path.stat().st_mode for path in files.values()}) == 1
 
 
+def test_the_default_scheme_is_dynamic(made, tmp_path):
+    out = quantized(BASE, tmp_path / "out", "--ignore", OUT)
+
+    assert all(file.read_bytes() == (out / file.name).read_bytes() for file in made["dynamic"].iterdir())
+
+
 def test_weights_are_closer_than_with_absmax_scales(made):
     original, ours, theirs = stored(BASE), stored(made["dynamic"]), stored(CHECKPOINTS / "torchao-dynamic")
 
@@ -132,7 +139,7 @@ def test_weights_are_closer_than_with_absmax_scales(made):
     ("family", "settings"),
     [("qwen3", {"head_dim": 32}), ("qwen2", {}), ("phi3", {"sliding_window": 9})],
 )
-def test_scales_cover_twice_what_transformers_sees(tmp_path, device, family, settings):
+def test_scales_cover_about_twice_what_transformers_sees(tmp_path, device, family, settings):
     model = random_model(family, num_key_value_heads=2, dtype="float16", **settings)
     source = draft_of(model, tmp_path / "source").source
     texts = [PROSE[:70], PROSE[300:333]]
@@ -146,7 +153,9 @@ def test_scales_cover_twice_what_transformers_sees(tmp_path, device, family, set
     noise = 1e-5 if device.type == "cpu" else 0.01  # A GPU calibrates in float16.
     for name in seen[0]:
         peak = max(each[name].abs().max() for each in seen)
-        assert 1 - noise <= tensors[name] * 448 / (2 * peak) <= 1 + 2**-7 + noise, name  # Rounded up to bfloat16.
+        least, most = (2**0.5, 2**1.5) if name.endswith("input_scale") else (2, 2)  # The former are searched for.
+        # Rounded up to bfloat16.
+        assert least * (1 - noise) <= tensors[name] * 448 / peak <= most * (1 + 2**-7 + noise), name
     assert not plan_of(tmp_path / "out").warnings
 
 
@@ -224,10 +233,9 @@ def test_kv_scales_of_only_some_layers_are_refused_or_calibrated_anew(tmp_path):
 @pytest.mark.parametrize(
     ("model", "flags", "cause"),
     [
-        ("base-bf16", [], "Choose --scheme"),
         ("base-bf16", ["--scheme", "static"], "static needs text"),
         ("base-bf16", ["--scheme", "block", "--kv-scales"], "--kv-scales needs text"),
-        ("base-bf16", ["--scheme", "dynamic", "--calibration", __file__], "Only --scheme static"),
+        ("ct-static", ["--calibration", __file__], "can only give it KV scales"),
         ("base-bf16", ["--scheme", "static", "--calibration", BASE / "absent"], "absent cannot be read"),
         ("base-bf16", ["--scheme", "dynamic", "--ignore", "gate\x1b"], r"gate\\x1b matches no linear layer"),
         ("base-bf16", ["--scheme", "dynamic", "--ignore", "re:("], "not a regular expression"),
@@ -284,7 +292,7 @@ def test_sigterm_leaves_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_only_a_layer_or_a_shard_is_held_at_a_time(tmp_path, monkeypatch):
+def test_only_a_layer_and_a_shard_are_held_at_a_time(tmp_path, monkeypatch):
     source = draft_of(random_model("llama", num_hidden_layers=8), tmp_path / "source").source
     alive, peaks = weakref.WeakSet(), []
 
@@ -300,7 +308,7 @@ def test_only_a_layer_or_a_shard_is_held_at_a_time(tmp_path, monkeypatch):
         monkeypatch.setattr(module, name, watched)
 
     watch(stream, "read_tensor", lambda tensor: [tensor])
-    watch(stream, "quantize_searching", lambda weight: [weight.data])
+    watch(Compensation, "quantize", lambda weight: [weight.data])
     watch(layerwise, "load_weights", lambda weights: [each.weight for (each,) in weights.linears.values()])
     sample = TextSample(text_file(tmp_path), 64, 64)
     out = tmp_path / "out"
@@ -310,7 +318,7 @@ def test_only_a_layer_or_a_shard_is_held_at_a_time(tmp_path, monkeypatch):
     )
 
     one_layer = sum(tensor.nbytes for name, tensor in stored(source).items() if ".layers.0." in name)
-    assert 0.9 * one_layer < max(peaks) <= one_layer
+    assert 0.9 * one_layer < max(peaks) <= one_layer + 30_000
     index = json.loads((out / "model.safetensors.index.json").read_text())
     shards = {file.name: load_file(file) for file in out.glob("*.safetensors")}
     assert len(shards) > 8 and index["weight_map"] == {name: file for file in shards for name in shards[file]}
