@@ -1,6 +1,6 @@
 """Time, peak memory and quality of `fp8-server quantize` on a CPU, beside llmcompressor if its Python is named.
 
-Each tool runs as a user would start it, in a new process, so times include imports. `fp8-server evaluate` rates every
+Each tool runs as a user would start it, in a new process, so times include imports. checkpoint_quality.py rates every
 checkpoint. The texts ship with Python, and differ a little between its versions.
 """
 
@@ -42,7 +42,7 @@ def write_texts(folder: Path, model: Path) -> tuple[Path, dict[str, Path]]:
     calibration = folder / "calibration.jsonl"
     calibration.write_text("".join(json.dumps({"text": sample}) + "\n" for sample in samples))
     texts = {
-        "help": "\n".join(paragraphs[::10]),
+        "prose": "\n".join(paragraphs[::10]),
         "code": inspect.getsource(textwrap),
     }
     for name, text in texts.items():
@@ -67,55 +67,39 @@ def run(command: list[object]) -> tuple[str, float, float, float]:
 def commands(model: Path, calibration: Path, llmcompressor: Path | None) -> dict[str, list[object]]:
     """Each lacks only its output folder."""
     ours = [*FP8_SERVER, "quantize", model, "--device", "cpu", "--scheme"]
+    calibrated = ["--calibration", calibration]
     found = {
-        "fp8-server dynamic": [*ours, "dynamic"],
-        "fp8-server block": [*ours, "block"],
-        "fp8-server static-kv": [*ours, "static", "--kv-scales", "--calibration", calibration],
+        "dynamic": [*ours, "dynamic"],
+        "dynamic-calibrated": [*ours, "dynamic", *calibrated],
+        "block": [*ours, "block"],
+        "block-calibrated": [*ours, "block", *calibrated],
+        "static-kv": [*ours, "static", "--kv-scales", *calibrated],
     }
     if llmcompressor:
-        theirs = [llmcompressor, HERE / "llmcompressor_quantize.py"]
+        theirs = [llmcompressor, HERE / "llmcompressor_quantize.py", "--scheme"]
         found |= {
-            "llmcompressor dynamic": [*theirs, "--scheme", "dynamic", model],
-            "llmcompressor dynamic model-free": [*theirs, "--scheme", "dynamic", "--model-free", model],
-            "llmcompressor static-kv": [*theirs, "--scheme", "static-kv", "--calibration", calibration, model],
+            "llmcompressor-dynamic": [*theirs, "dynamic", model],
+            "llmcompressor-dynamic-model-free": [*theirs, "dynamic", "--model-free", model],
+            "llmcompressor-dynamic-gptq": [*theirs, "dynamic", "--gptq", *calibrated, model],
+            "llmcompressor-static-kv": [*theirs, "static-kv", *calibrated, model],
+            "llmcompressor-static-kv-gptq": [*theirs, "static-kv", "--gptq", *calibrated, model],
         }
     return found
 
 
-def measure_speed(tools: dict[str, list[object]], scratch: Path) -> dict[str, Path]:
-    print("| Tool | Wall, s | CPU, s | Peak memory, MB |\n|---|---|---|---|")
+def measure_speed(tools: dict[str, list[object]], folder: Path) -> None:
+    print("| Checkpoint | Wall, s | CPU, s | Peak memory, MB |\n|---|---|---|---|")
     for name, command in tools.items():
-        _, wall, cpu, memory = run([*command, scratch / name])
+        _, wall, cpu, memory = run([*command, folder / name])
         print(f"| {name} | {wall:.1f} | {cpu:.1f} | {memory:.0f} |", flush=True)
-    return {name: scratch / name for name in tools}
-
-
-def measure_quality(cases: dict[str, list[object]], model: Path, texts: dict[str, Path], dtype: str) -> None:
-    print(
-        "\n| Text | Checkpoint | Perplexity | Reference's | Mean KL | By stage | 99% KL | Top-1 |"
-        + "\n"
-        + "|---" * 8
-        + "|"
-    )
-    for text_name, text in texts.items():
-        flags = ["--reference", model, "--text", text, "--window", WINDOW, "--max-tokens", TOKENS, "--dtype", dtype]
-        for name, case in cases.items():
-            report = json.loads(run([*FP8_SERVER, "evaluate", *case, *flags, "--device", "cpu", "--json"])[0])
-            stages = " + ".join(f"{stage['added_kl']:.4f}" for stage in report["stages"])
-            print(
-                f"| {text_name} ({report['tokens']} tokens) | {name} | {report['perplexity']:.3f} | "
-                f"{report['reference_perplexity']:.3f} | {report['mean_kl']:.4f} | {stages} | {report['p99_kl']:.3f} | "
-                f"{report['top1_agreement']:.1%} |",
-                flush=True,
-            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
     parser.add_argument("--llmcompressor", type=Path, metavar="PYTHON", help="the Python of an environment that has it")
-    parser.add_argument("--texts", nargs="*", default=["help", "code"], choices=["help", "code"])
-    parser.add_argument("--dtype", default="float32", help="of the evaluation")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="the checkpoints to make, as the tables name them")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where to leave the checkpoints and texts")
     arguments = parser.parse_args()
     model = Path(arguments.model)
     if not model.is_dir():
@@ -123,12 +107,18 @@ def main() -> None:
     threads = os.environ.get("OMP_NUM_THREADS", "default")
     print(f"{platform.machine()}, {os.cpu_count()} cores, threads: {threads}, Python {platform.python_version()}\n")
     with tempfile.TemporaryDirectory() as scratch:
-        calibration, texts = write_texts(Path(scratch), model)
-        folders = measure_speed(commands(model, calibration, arguments.llmcompressor), Path(scratch))
-        cases: dict[str, list[object]] = {name: [path] for name, path in folders.items() if "model-free" not in name}
-        cases["--quantize fp8"] = [model, "--quantize", "fp8"]
-        cases["16 bits, FP8 KV cache"] = [model, "--kv-cache-dtype", "fp8_e4m3fn"]
-        measure_quality(cases, model, {name: texts[name] for name in arguments.texts}, arguments.dtype)
+        folder = arguments.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        calibration, texts = write_texts(folder, model)
+        tools = commands(model, calibration, arguments.llmcompressor)
+        if unknown := set(arguments.only or ()) - tools.keys():
+            parser.error(f"--only takes {', '.join(tools)}, but not {', '.join(unknown)}")
+        tools = {name: tools[name] for name in arguments.only or tools}
+        measure_speed(tools, folder)
+        print(flush=True)
+        rated = [folder / name for name in tools if "model-free" not in name]
+        rate = [sys.executable, HERE / "checkpoint_quality.py", model, *rated, "--texts", *texts.values()]
+        subprocess.run([*rate, "--window", str(WINDOW), "--max-tokens", str(TOKENS)], check=True)
 
 
 if __name__ == "__main__":
