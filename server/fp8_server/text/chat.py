@@ -15,6 +15,7 @@ from fp8_server.text.prompts import recognition
 from fp8_server.text.prompts.escapes import Escaper
 from fp8_server.text.prompts.fitting import Fitter
 from fp8_server.text.prompts.messages import Message
+from fp8_server.text.prompts.switches import Switches
 from fp8_server.text.prompts.templates import ChatTemplate, ChatTemplates, Ending, Json
 from fp8_server.text.replies import constraints
 from fp8_server.text.replies.formats import CallFormat, ReasoningFormat
@@ -43,6 +44,7 @@ class _Dialect(NamedTuple):
     """What one template accepts, and what its model writes."""
 
     fitter: Fitter
+    switches: Switches
     calls: CallFormat | None
     reasoning: ReasoningFormat | None
     call_markers: dict[int, str]  # The special tokens that the parser has to see.
@@ -68,6 +70,8 @@ class ChatModel:
             calls = dialect.calls.names[0] if dialect.calls else "by a grammar"
             reasoning = dialect.reasoning.opening if dialect.reasoning else "none"
             logger.info("Chat template: %s. Tool calls: %s. Reasoning: %s.", origin, calls, reasoning)
+            if efforts := dialect.switches.efforts:
+                logger.info("Reasoning efforts: %s. Another is read as the nearest of these.", ", ".join(efforts))
             markers |= self._turn_markers(origin, dialect)
         self.escaper = Escaper(vocabulary, () if options.special_tokens_in_messages else markers)
 
@@ -79,7 +83,7 @@ class ChatModel:
         )
         call_markers = self._specials_in(calls.fixed_texts() if calls else [])
         reasoning_markers = self._specials_in([reasoning.opening, reasoning.closing] if reasoning else [])
-        return _Dialect(fitter, calls, reasoning, call_markers, reasoning_markers)
+        return _Dialect(fitter, Switches(template), calls, reasoning, call_markers, reasoning_markers)
 
     def _specials_in(self, texts: list[str]) -> dict[int, str]:
         used = constraints.used_in(texts, self._vocabulary.added)
@@ -131,7 +135,7 @@ class ChatModel:
             messages = _with_instruction(messages, in_words(tools, conversation.tool_prompt, dialect.calls), dialect)
         listed = fitter.tools(tools) if tools and fitter.knows_tools else None
         escape = self.escaper.escape
-        variables = {**self._options.variables, **escape(_variables(conversation, fitter.template))}
+        variables = {**self._options.variables, **escape(_variables(conversation, dialect))}
         try:
             fitted = escape(fitter.fit(messages, listed))
             return fitter.template.render(fitted, escape(listed), conversation.resolved_ending(), variables)
@@ -179,21 +183,14 @@ def _check_variables(variables: Mapping[str, Any], origin: str) -> None:
             raise InputError(f"{origin} cannot set `{name}`")
 
 
-def _variables(conversation: Conversation, template: ChatTemplate) -> Json:
+def _variables(conversation: Conversation, dialect: _Dialect) -> Json:
     _check_variables(conversation.variables, "`chat_template_kwargs`")
-    variables: Json = {}
-    if conversation.effort is not None:
-        variables = {"reasoning_effort": conversation.effort, "enable_thinking": conversation.effort != "none"}
-    if conversation.thinking is not None:
-        variables["enable_thinking"] = conversation.thinking
+    given = dict(conversation.variables)
     if conversation.documents:
-        if "documents" not in template.variables:
+        if "documents" not in dialect.fitter.template.variables:
             raise InputError("`documents`: this model's chat template has no place for them. Put them in a message.")
-        variables["documents"] = conversation.documents
-    variables |= conversation.variables
-    if "enable_thinking" in variables and "enable_thinking" not in template.variables:
-        variables.setdefault("thinking", variables["enable_thinking"])  # DeepSeek's name for it.
-    return variables
+        given.setdefault("documents", conversation.documents)
+    return dialect.switches.variables(conversation.effort, conversation.thinking, given)
 
 
 def _with_instruction(messages: list[Message], instruction: str, dialect: _Dialect) -> list[Message]:

@@ -40,7 +40,7 @@ class Schema(BaseModel):
         if not isinstance(data, dict):
             return data
         data = {key: value for key, value in data.items() if value is not None}
-        if info.context is not None:
+        if info.context is not None and cls.model_config.get("extra") != "allow":
             info.context.update(data.keys() - known_fields(cls))
         return data
 
@@ -54,11 +54,11 @@ def known_fields(shape: type[Schema]) -> frozenset[str]:
     return frozenset(names)
 
 
-def refused(cure: str, *harmless: Any) -> AfterValidator:
+def refused(cure: str, *harmless: Any, zero_asks: bool = False) -> AfterValidator:
     """Annotates a known field that cannot be honoured. Empty values, and the `harmless` ones, ask for nothing."""
 
     def check(value: Any) -> Any:
-        if value and value not in harmless:
+        if zero_asks or (value and value not in harmless):
             raise PydanticCustomError("unsupported", "this is not supported. {cure}", {"cure": cure})
         return value
 
@@ -70,6 +70,17 @@ LeftOut = Annotated[Any, refused("Leave it out")]
 
 def text_only(cure: str) -> PydanticCustomError:
     return PydanticCustomError("text_only", "this model is served for its text only. {cure}", {"cure": cure})
+
+
+def only_types(*kinds: str) -> AfterValidator:
+    """Annotates the `type` of a part of a message."""
+
+    def check(kind: str) -> str:
+        if kind not in kinds:
+            raise text_only(f"Send only `{kinds[0]}` parts")
+        return kind
+
+    return AfterValidator(check)
 
 
 def describe(error: ValidationError) -> str:

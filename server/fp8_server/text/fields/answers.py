@@ -38,7 +38,6 @@ def json_answer(schema: Any = None) -> Answer:
 
 class ResponseFormat(Schema):
     model_config = ConfigDict(extra="allow")  # The members of a structural tag.
-    without_effect = ("structures", "triggers")
 
     type: Literal["text", "json_object", "json_schema", "json", "regex", "structural_tag"]
     value: Any = Field(default=None, description="TGI's spelling.")

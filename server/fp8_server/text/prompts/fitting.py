@@ -3,8 +3,6 @@
 Templates are asked, by rendering samples at start-up. A conversation that a template takes as it is stays as it is.
 """
 
-import base64
-import hashlib
 import itertools
 import json
 import re
@@ -15,15 +13,15 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from fp8_server.text.errors import ChatTemplateError, quoted
+from fp8_server.text.prompts.ids import CallIds, IdStyle
 from fp8_server.text.prompts.messages import CalledFunction, Message, call_of
-from fp8_server.text.prompts.templates import MAX_RENDER_SECONDS, ChatTemplate, Ending, Json
+from fp8_server.text.prompts.templates import MAX_RENDER_SECONDS, SAMPLE_SECONDS, ChatTemplate, Ending, Json
 from fp8_server.text.tools import Tool
 
 SAMPLE_NAME = "sample_function"
 SAMPLE_ARGUMENTS = {"sample_key": "sample value"}
 
 _SAMPLE_PARAMETERS = {"type": "object", "properties": {"sample_key": {"type": "string", "description": "A key."}}}
-_SAMPLE_SECONDS = 1.0
 _ROLES = {"developer": "system", "function": "tool"}
 
 
@@ -32,7 +30,7 @@ class _CallStyle(NamedTuple):
 
     no_content: bool  # None, not an empty string.
     text_arguments: bool
-    short_ids: bool  # Nine letters or digits.
+    ids: IdStyle
 
 
 class Fitter:
@@ -59,6 +57,7 @@ class Fitter:
         self._parts_text_from_calls = not self._shows("user", "text and call", "tool") and self._shows(
             "user", "assistant", "call", "tool", "assistant", "user"
         )
+        self._wants_thinking_parts = self._reads_only_thinking_parts()
         bare_tool = {"type": "function", "function": {"name": SAMPLE_NAME}}
         self._takes_bare_tools = self._try(self._sample("user"), [bare_tool]) is not None
 
@@ -71,7 +70,7 @@ class Fitter:
         return listed
 
     def fit(self, messages: Sequence[Message], tools: list[Json] | None) -> list[Json]:
-        fitted = self._arranged(self._with_known_roles([self._plain(message) for message in messages]))
+        fitted = self._arranged(self._with_known_roles(self._all_plain(messages)))
         if lost := self._lost(fitted, tools):
             for index in lost:
                 if fitted[index]["role"] in ("system", "tool"):
@@ -82,20 +81,24 @@ class Fitter:
                     f"the template would leave out a message with the role {quoted(fitted[index]['role'])}. "
                     "Use the roles system, user, assistant and tool."
                 )
-        return fitted
+        return [*map(_with_thinking_part, fitted[:-1]), *fitted[-1:]] if self._wants_thinking_parts else fitted
 
-    def _plain(self, message: Message) -> Json:
+    def _all_plain(self, messages: Sequence[Message]) -> list[Json]:
+        ids = CallIds(self._style.ids if self._style else IdStyle.AS_SENT)
+        return [self._plain(message, ids) for message in messages]
+
+    def _plain(self, message: Message, ids: CallIds) -> Json:
         plain: Json = {"role": _ROLES.get(message.role, message.role), "content": message.text}
         if message.name is not None:
             plain["name"] = message.name
         if message.tool_call_id is not None:
-            plain["tool_call_id"] = self._id(message.tool_call_id)
+            plain["tool_call_id"] = ids.of_result(message.tool_call_id)
         if message.reasoning:
             plain |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
         if not message.tool_calls:
             return plain
         plain["tool_calls"] = [
-            {"id": self._id(call.id), "type": "function", "function": self._function(call.function)}
+            {"id": ids.of_call(call), "type": "function", "function": self._function(call.function)}
             for call in message.tool_calls
         ]
         if self._style is None:
@@ -103,14 +106,6 @@ class Fitter:
         elif self._style.no_content:
             plain["content"] = message.text or None
         return plain
-
-    def _id(self, call_id: str | int) -> str | int:
-        text = str(call_id)
-        if not (self._style and self._style.short_ids):
-            return call_id
-        if len(text) == 9 and text.isascii() and text.isalnum():
-            return text
-        return base64.b64encode(hashlib.sha256(text.encode()).digest(), b"ab").decode()[:9]
 
     def _function(self, function: CalledFunction) -> Json:
         arguments = function.arguments or "{}"
@@ -187,7 +182,7 @@ class Fitter:
         shown = set(re.findall(r"mark\d+mark", text.lower()))
         return [index for index, mark in marks.items() if mark not in shown]
 
-    def _try(self, messages: list[Json], tools: list[Json] | None, seconds: float = _SAMPLE_SECONDS) -> str | None:
+    def _try(self, messages: list[Json], tools: list[Json] | None, seconds: float = SAMPLE_SECONDS) -> str | None:
         try:
             return self.template.render(messages, tools, Ending.NOTHING, seconds=seconds)
         except ChatTemplateError:
@@ -195,7 +190,7 @@ class Fitter:
 
     def _shows(self, *kinds: str) -> bool:
         uses_tools = any("call" in kind for kind in kinds)
-        return self._missing(self._sample(*kinds), self._tools if uses_tools else None, _SAMPLE_SECONDS) == []
+        return self._missing(self._sample(*kinds), self._tools if uses_tools else None, SAMPLE_SECONDS) == []
 
     def _sample(self, *kinds: str) -> list[Json]:
         first, second = (call_of(f"call_{index}", SAMPLE_NAME, SAMPLE_ARGUMENTS) for index in range(2))
@@ -207,30 +202,55 @@ class Fitter:
                 message = Message(role="assistant", content="x" if "text" in kind else "", tool_calls=calls[kind])
             else:
                 message = next(results) if kind == "tool" else Message(role=kind, content="x")
-            messages.append(self._plain(message))
-            if kind == "cut call" and self._style:
-                messages[-1]["tool_calls"][0]["function"]["arguments"] = "{"
-        return messages
+            messages.append(message)
+        sample = self._all_plain(messages)
+        if kinds[-1] == "cut call" and self._style:
+            sample[-1]["tool_calls"][0]["function"]["arguments"] = "{"
+        return sample
 
     def _find_call_style(self) -> None:
-        for flags in itertools.product((False, True), repeat=3) if "tool_calls" in self.template.source else ():
-            self._style = _CallStyle(*flags)
-            text = self._try(self._sample("user", "call"), self._tools) or ""
-            (value,) = SAMPLE_ARGUMENTS.values()
+        styles = itertools.product((False, True), (False, True), (IdStyle.AS_SENT, IdStyle.SHORT))
+        (value,) = SAMPLE_ARGUMENTS.values()
+        for style in itertools.starmap(_CallStyle, styles) if "tool_calls" in self.template.source else ():
+            text = self._sample_call_in(style)
             if value in text and repr(SAMPLE_ARGUMENTS) not in text:
-                self.sample_call = text
-                # Some templates check only the ids of results.
-                if not self._shows("user", "call", "tool"):
-                    self._style = self._style._replace(short_ids=True)
-                    if not self._shows("user", "call", "tool"):
-                        self._style = _CallStyle(*flags)
+                self.sample_call = self._sample_call_in(style._replace(ids=self._find_ids(style, text)))
                 return
         self._style = None
+
+    def _sample_call_in(self, style: _CallStyle) -> str:
+        self._style = style
+        return self._try(self._sample("user", "call"), self._tools) or ""
+
+    def _find_ids(self, style: _CallStyle, sample_call: str) -> IdStyle:
+        listing = self._try(self._sample("user"), self._tools) or ""
+        if sample_call.count(SAMPLE_NAME) == listing.count(SAMPLE_NAME) or f"functions.{SAMPLE_NAME}:" in sample_call:
+            return IdStyle.NAMED  # The id stands in the name's place.
+        for ids in style.ids, IdStyle.SHORT:  # Some templates check only the ids of results.
+            self._style = style._replace(ids=ids)
+            if self._shows("user", "call", "tool"):
+                return ids
+        return style.ids
+
+    def _reads_only_thinking_parts(self) -> bool:
+        sample = self._all_plain(
+            [Message(role="user", content="x"), Message(role="assistant", content="x", reasoning=SAMPLE_NAME)]
+        )
+        in_parts = self._try([sample[0], _with_thinking_part(sample[1])], None) or ""
+        return f"]{SAMPLE_NAME}[" in in_parts and SAMPLE_NAME not in (self._try(sample, None) or "")
 
 
 @lru_cache(maxsize=2)  # A checkpoint has at most two templates.
 def fitter_for(template: ChatTemplate) -> Fitter:
     return Fitter(template)
+
+
+def _with_thinking_part(message: Json) -> Json:
+    """Mistral's way to hand reasoning back."""
+    if "reasoning" not in message:
+        return message
+    parts = [{"type": "thinking", "thinking": message["reasoning"]}, {"type": "text", "text": message["content"] or ""}]
+    return message | {"content": parts}
 
 
 def _joined(group: list[Json]) -> Json:

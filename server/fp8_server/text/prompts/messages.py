@@ -2,24 +2,17 @@
 
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Field
 
-from fp8_server.text.schema import Items, Schema, refused, text_only
+from fp8_server.text.schema import Items, Schema, only_types, refused
 from fp8_server.text.tools import FunctionName
 
 
 class TextPart(Schema):
     without_effect = ("cache_control",)
 
-    type: str = Field(json_schema_extra={"const": "text"})
+    type: Annotated[str, only_types("text")] = Field(json_schema_extra={"const": "text"})
     text: str
-
-    @field_validator("type")
-    @classmethod
-    def _refuse_other_media(cls, kind: str) -> str:
-        if kind != "text":
-            raise text_only("Send only `text` parts")
-        return kind
 
 
 class CalledFunction(FunctionName):

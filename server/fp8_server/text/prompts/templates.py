@@ -21,6 +21,7 @@ from fp8_server.text.errors import ChatTemplateError
 Json = dict[str, Any]
 
 MAX_RENDER_SECONDS = 10.0
+SAMPLE_SECONDS = 1.0  # For each of the samples that are rendered at start-up.
 _MAX_CHARACTERS = 64_000_000
 _NO_TEMPLATE = "this model has no chat template. Use /v1/completions, or pass --chat-template."
 _deadline: ContextVar[float] = ContextVar("deadline")

@@ -58,7 +58,8 @@ def _checked_call(outer: Lark, calls: CallFormat, name: str, schema: dict[str, A
             arguments = QuotedRules(lark, schema, lenient, quote).arguments()
             call = f"{spelled(name)} {lark.fixed(shape.after_name)} {arguments}"
         case ObjectCall() as shape:
-            call = f"{spelled(name)} {lark.fixed(shape.after_name)} {grammars.json_rule(schema, lenient)}"
+            number = '":" /[0-9]{1,6}/' if shape.numbered else ""
+            call = f"{spelled(name)} {number} {lark.fixed(shape.after_name)} {grammars.json_rule(schema, lenient)}"
         case TaggedCall() as shape:
             arguments = TaggedRules(lark, schema, lenient).arguments(shape)
             call = f"{spelled(name)} {lark.fixed(shape.after_name)} {arguments}"

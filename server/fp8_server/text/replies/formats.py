@@ -27,6 +27,7 @@ class ObjectCall:
     after_name: str
     quote: str | None = None  # None for JSON. Otherwise keys are bare, and strings lie unescaped between two of these.
     before_id: str = ""  # Introduces an id of the model's own after the name, which is skipped.
+    numbered: bool = False  # A colon and a number follow the name.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,8 @@ class CallFormat:
         """A first call, up to its arguments."""
         if isinstance(self.call, JsonCall):
             return f'{self.opening}{self.before_call}{{"name": "{name}", "{self.call.arguments_key}": '
-        return f"{self.opening}{self.before_call}{name}{self.call.after_name}"
+        number = ":0" if isinstance(self.call, ObjectCall) and self.call.numbered else ""
+        return f"{self.opening}{self.before_call}{name}{number}{self.call.after_name}"
 
     def fixed_texts(self) -> list[str]:
         own = [self.opening, self.before_call, self.after_call, self.closing, self.ending]
@@ -114,7 +116,7 @@ def _dsml(name: str, block: str, space: str = "") -> CallFormat:
 
 
 _GLM_45 = CallFormat(
-    ("glm45",),
+    ("glm45", "poolside_v1"),
     signature="</arg_key>\n",
     call=TaggedCall("\n", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", line_end="\n"),
     before_call="<tool_call>",
@@ -143,7 +145,7 @@ CALL_FORMATS = (
     _GLM_45,
     replace(
         _GLM_45,
-        names=("glm47",),
+        names=("glm47", "poolside_v1"),
         signature="<arg_key>",
         call=TaggedCall("", "<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
         separator="",
@@ -172,6 +174,15 @@ CALL_FORMATS = (
     ),
     _DEEPSEEK_31,
     CallFormat(
+        ("kimi_k2",),
+        signature="<|tool_calls_section_begin|>",
+        call=ObjectCall("<|tool_call_argument_begin|>", numbered=True),
+        opening="<|tool_calls_section_begin|>",
+        before_call="<|tool_call_begin|>functions.",
+        after_call="<|tool_call_end|>",
+        closing="<|tool_calls_section_end|>",
+    ),
+    CallFormat(
         ("gemma4",),
         signature="<|tool_call>",
         call=ObjectCall("", quote='<|"|>'),
@@ -189,12 +200,28 @@ CALL_FORMATS = (
         ("nemotron_json",), "<TOOLCALL>", JsonCall(), opening="<TOOLCALL>[", separator=", ", closing="]</TOOLCALL>"
     ),
     CallFormat(
+        ("minimax",), "<tool_calls>", JsonCall(), opening="<tool_calls>\n", separator="\n", closing="\n</tool_calls>"
+    ),
+    CallFormat(
         ("hermes",), "<tool_call>", JsonCall(), before_call="<tool_call>\n", after_call="\n</tool_call>", separator="\n"
     ),
-    CallFormat(("llama3_json",), signature="ipython", call=JsonCall("parameters"), preamble="<|python_tag|>"),
+    CallFormat(
+        ("llama3_json",), signature="Environment: ipython", call=JsonCall("parameters"), preamble="<|python_tag|>"
+    ),
 )
 
-_THINK_NAMES = ("qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "minimax_m2", "nemotron_v3")
+_THINK_NAMES = (
+    "qwen3",
+    "deepseek_r1",
+    "deepseek_v3",
+    "deepseek_v4",
+    "glm45",
+    "glm47",
+    "kimi_k2",
+    "minimax_m2",
+    "nemotron_v3",
+    "poolside_v1",
+)
 REASONING_FORMATS = (
     ReasoningFormat(("gemma4",), "<|channel>", "<channel|>", label="thought\n"),
     ReasoningFormat(("mistral",), "[THINK]", "[/THINK]"),

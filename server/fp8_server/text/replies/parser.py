@@ -14,6 +14,7 @@ from fp8_server.text.replies.values import Types, read_tagged, read_value
 _NEWLINES = re.compile(r"\n*")
 _NAME = re.compile(r'[^\n<>"{\[]*')
 _LIKELY_NAME = re.compile(r"[\w.:/-]{1,256}")
+_NUMBER = re.compile(r":[0-9]{1,9}$")
 _ID = re.compile(r"[\w-]*")
 
 
@@ -155,7 +156,8 @@ class ReplyParser:
             case JsonCall() as call:
                 yield from self._read_json_call(call, must_be_known=not calls.marker)
             case ObjectCall() as call:
-                name = self._checked((yield from reader.span(_NAME)).strip())
+                name = (yield from reader.span(_NAME)).strip()
+                name = self._checked(_NUMBER.sub("", name) if call.numbered else name)
                 if (yield from reader.accept(call.before_id)):
                     yield from reader.span(_ID)
                 yield from reader.expect(call.after_name)
@@ -214,6 +216,7 @@ class ReplyParser:
             self._begin_call(name)
             self._write_arguments(early_arguments or "{}")
             self._end_call()
+        reader.taken.clear()
 
     def _read_json(self) -> Waits[str]:
         pieces: list[str] = []

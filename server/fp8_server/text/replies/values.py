@@ -1,5 +1,6 @@
 """A call's arguments, from the model's spelling to JSON text, piece by piece."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ Types = frozenset[str]  # JSON Schema's names of the types that a value may have
 
 _MAX_DEPTH = 64
 _MAX_SCHEMA_VISITS = 100  # For one parameter, however its `$ref`s loop or branch.
+_MAX_PYTHON_CHARACTERS = 100_000
 _UNESCAPED = re.compile(r'[^"\\]*')
 _WORD = re.compile(r"[\w+.-]*")
 _BARE_KEY = re.compile(r"[^:{}\[\],<]*")
@@ -154,9 +156,9 @@ def _read_bare(reader: Reader, write: Write, call: TaggedCall, after_call: str) 
 def _typed(text: str, allowed: Types) -> Any:
     """What a bare value stands for. One that is not of an allowed type stays a string."""
     try:
-        value = from_json(_PYTHON_WORDS.get(text.strip(), text), allow_inf_nan=False)
-        json.dumps(value, allow_nan=False)
-    except ValueError:
+        value = _parsed(text, may_be_python=bool(allowed) and "string" not in allowed)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return text
     kind = _type_name(value)
     if kind == "string":  # Quotes around a bare string are a part of it.
@@ -164,6 +166,16 @@ def _typed(text: str, allowed: Types) -> Any:
     is_allowed = kind in allowed or (kind == "integer" and "number" in allowed)
     is_left_out = kind == "null" and "string" not in allowed
     return value if not allowed or is_allowed or is_left_out else text
+
+
+def _parsed(text: str, may_be_python: bool) -> Any:
+    """Some templates print a list or an object as Python does, and their models write it so."""
+    try:
+        return from_json(_PYTHON_WORDS.get(text.strip(), text), allow_inf_nan=False)
+    except ValueError:
+        if may_be_python and len(text) <= _MAX_PYTHON_CHARACTERS and text.lstrip().startswith(("[", "{")):
+            return ast.literal_eval(text.strip())
+        raise
 
 
 def parameter_types(schema: dict[str, Any]) -> dict[str, Types]:
