@@ -3,6 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 import scripted
+from formats import SCRIPTED
 from servers import Server
 
 
@@ -15,6 +16,13 @@ def scripted_folder(tmp_path_factory):
 def scripted_server(scripted_folder):
     """Shared, with default flags. A test that uses it leaves it idle."""
     with Server("--model-id", scripted_folder, command=scripted.SERVE) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent_server():
+    """Likewise, under the `openai` conventions and with a template that has tools and reasoning."""
+    with Server(SCRIPTED, "--served-model-name", "tiny", command=scripted.SERVE) as server:
         yield server
 
 

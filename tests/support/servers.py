@@ -60,8 +60,16 @@ class Reply(NamedTuple):
     def events(self):
         """The data of each server-sent event. `[DONE]` stays text."""
         assert self.text.endswith("\n\n")
-        data = [block.removeprefix("data: ") for block in self.text.split("\n\n")[:-1] if block != ":"]
-        return [each if each == "[DONE]" else strict_json(each) for each in data]
+        return [_event(block) for block in self.text.split("\n\n")[:-1] if block != ":"]
+
+
+def _event(block):
+    name, _, data = block.rpartition("\n")
+    if data == "data: [DONE]":
+        return "[DONE]"
+    event = strict_json(data.removeprefix("data: "))
+    assert name == (f"event: {event['type']}" if "type" in event else "")
+    return event
 
 
 class Server:

@@ -32,6 +32,10 @@ def event(value: Any) -> str:
     return f"data: {to_json(value)}\n\n"
 
 
+def named_event(kind: str, **fields: Any) -> str:
+    return f"event: {kind}\n{event({'type': kind, **fields})}"
+
+
 class Translation(ABC):
     """One request in one protocol's terms. Making it runs the checks that need no tokenizing."""
 

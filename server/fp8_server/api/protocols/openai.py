@@ -69,6 +69,14 @@ class ConventionalBody(Body):
         return openai_refusal(error) if conventions.openai_errors else super().refusal(error, conventions)
 
 
+class OpenAiErrorsBody(Body):
+    """Of a route that TGI does not have."""
+
+    @classmethod
+    def refusal(cls, error: ApiError, conventions: Conventions) -> Refusal:
+        return openai_refusal(error)
+
+
 class StreamOptions(Schema):
     without_effect = ("include_obfuscation",)
 

@@ -8,12 +8,10 @@ from typing import ClassVar
 from pydantic import Field
 
 from fp8_server.api.http.bodies import Body
-from fp8_server.api.http.errors import ApiError, Refusal
 from fp8_server.api.http.exchange import TextRoute, to_json
 from fp8_server.api.http.service import Service
 from fp8_server.api.protocols.chat import ChatBody
-from fp8_server.api.protocols.openai import openai_refusal
-from fp8_server.conventions import Conventions
+from fp8_server.api.protocols.openai import OpenAiErrorsBody
 from fp8_server.text.fields.prompts import ChatFields, PromptFields
 from fp8_server.text.fields.sampling import check_token_ids
 from fp8_server.text.schema import Items, known_fields
@@ -21,12 +19,8 @@ from fp8_server.text.schema import Items, known_fields
 _MAX_DECODED_TOKENS = 2_000_000
 
 
-class VllmBody(Body):
+class VllmBody(OpenAiErrorsBody):
     without_effect = ("model",)
-
-    @classmethod
-    def refusal(cls, error: ApiError, conventions: Conventions) -> Refusal:
-        return openai_refusal(error)
 
 
 class TokenizeInputs(Body):

@@ -3,8 +3,16 @@ import re
 import pytest
 
 HELLO = {"inputs": "say(hi)", "prompt": "say(hi)", "messages": [{"role": "user", "content": "say(hi)"}], "tokens": [1]}
+HELLO |= {"max_tokens": 9}
 GUARDED = ["/", "/generate", "/generate_stream", "/tokenize", "/v1/completions", "/v1/chat/completions"]
-GUARDED += ["/chat_tokenize", "/detokenize", "/invocations"]
+GUARDED += [
+    "/chat_tokenize",
+    "/detokenize",
+    "/invocations",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+]
 OPEN = ["/", "/health", "/ping", "/info", "/metrics", "/v1/models", "/v1/models/{name}", "/version"]
 
 
@@ -54,7 +62,8 @@ def test_the_key_guards_generation_and_tokenizing_only_and_is_never_logged(launc
             {"authorization": "Bearer é"},
         ):
             assert server.request(path, HELLO, wrong).status == 401
-        assert server.request(path, HELLO, {"authorization": "Bearer s3cret"}).status == 200
+        body = {"input": "say(hi)"} if path == "/v1/responses" else HELLO
+        assert server.request(path, body, {"authorization": "Bearer s3cret"}).status == 200
     replies = [server.request(path) for path in OPEN]
     assert {reply.status for reply in replies} == {200}
     assert "s3cret" not in server.log + "".join(reply.text for reply in replies)
