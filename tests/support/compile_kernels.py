@@ -21,6 +21,7 @@ from fp8.numbers.rounding import Rounding
 from fp8.ops.activations import GEGLU, SQUARED_RELU, SWIGLU, Function, Gates
 from fp8.ops.activations import kernel as activation_kernel
 from fp8.ops.attention import kernel as attention_kernel
+from fp8.ops.latent import kernel as latent_kernel
 from fp8.ops.norms import Norm, NormedUpdate
 from fp8.ops.norms import kernel as norm_kernel
 from fp8.ops.recurrent import kernel as recurrent_kernel
@@ -33,6 +34,7 @@ from fp8_server.engine.messages import Sampling
 from fp8_server.engine.run.sampling import kernels as sampling
 from fp8_server.engine.run.sampling.rules import Row, Rules
 from fp8_server.model.blocks.projection import NarrowDense
+from latents import DEEPSEEK, GLM, Layer
 from numerics import E4M3, E5M2, FNUZ, GPUS, randn
 from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
 from recurrent import MambaNet, Net
@@ -152,6 +154,17 @@ def options_of_other_families():
         rope_kernel.rope_append(product, rotary, norms, cache, batch, layout)
 
 
+def latent_attention(arch):
+    """GLM's sizes take the most shared memory, of which sm_90 has plenty."""
+    for sizes, kind in ((DEEPSEEK, "per-token"), (GLM, "16-bit"))[: 1 if arch == "sm_90" else 2]:
+        layer = Layer(sizes, kind, [(5, 1), (0, 40)], CPU, scales=(128, 128), dtype=BF16)
+        place = (layer.cache, layer.batch)
+        latent_kernel.append(layer.down, layer.norms, layer.heads.rotary, *place, Rounding((1, 128), E4M3, 448.0))
+        selection = latent_kernel.select(layer.down, layer.queries, layer.weights, layer.index, *place)
+        for seen in (None, selection):
+            latent_kernel.attend(layer.queries, layer.heads, *place, seen, None)
+
+
 def sampler():
     scores, tokens = randn(2, 128256), torch.zeros(2, dtype=torch.int32)
     rules = Rules.of([Row(Sampling())] * 2, None, 128256, CPU)
@@ -168,4 +181,5 @@ if __name__ == "__main__":
     attention()
     hybrids()
     options_of_other_families()
+    latent_attention(sys.argv[1])
     sampler()
