@@ -22,6 +22,7 @@ from fp8_loaders.plan.load_plan import LoadPlan, some_of
 from fp8_server.model.blocks.experts import Experts
 from fp8_server.model.blocks.projection import Execution
 from fp8_server.model.blocks.state import RecurrentState, Storage
+from fp8_server.model.blocks.weights import Role
 from fp8_server.model.planning import PlannedModel
 
 SUMMARY_VERSION = 1
@@ -51,16 +52,20 @@ def summarize(
     require_backend_name(execution.backend)
     by_treatment: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     unquantized = []
-    for product in plan.products():
+    absorbed = {prefix + group.name for prefix, group in model.architecture.linears() if group.role == Role.ABSORBED}
+    for name, product in ((name, product) for name, products in plan.linears.items() for product in products):
         if product.scheme is None:
             unquantized += [part.module for part in product.parts]
             continue
         spec = _spec(product, product.scheme, dtype, execution.weight_only)
-        choice = choose_backend(spec, device, execution.backend)
+        served, backend = None, "latent attention's own kernels"
+        if name not in absorbed:
+            choice = choose_backend(spec, device, execution.backend)
+            served, backend = choice.spec.activations, choice.describe()
         for part in product.parts:
             assert part.scheme is not None
-            activations = _activations(part, part.scheme, spec.activation_dtype, choice.spec.activations)
-            by_treatment[_weights(part, part.scheme, product), activations, choice.describe()].append(part.module)
+            activations = _activations(part, part.scheme, spec.activation_dtype, served)
+            by_treatment[_weights(part, part.scheme, product), activations, backend].append(part.module)
 
     kv_cache = _kv_cache(model, Storage(device, dtype, uses_fp8_cache(plan, kv_cache_dtype), model.shard))
     blocks = (branch.block for _, branch in model.architecture.branches())

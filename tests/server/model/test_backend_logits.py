@@ -97,7 +97,7 @@ def test_experts_meet_the_full_limit(name, backend):
 def test_newer_families_meet_both_limits(name, weight_only):
     wanted = expected(name)
     limit = FAMILY_LIMITS[DTYPE][weight_only]
-    logits = wanted["logits_weight_only" if weight_only else "logits"]
+    logits = wanted["logits_weight_only"] if weight_only else wanted.get("logits_absorbed", wanted["logits"])
 
     assert_logits_within(limit, logits, CHECKPOINTS / name, wanted["input_ids"].tolist(), weight_only=weight_only)
 

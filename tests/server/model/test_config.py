@@ -59,7 +59,7 @@ def test_yarn_added_to_a_config_lengthens_its_context():
     ("change", "named"),
     [
         ({"model_type": "gemma2"}, "gemma2"),
-        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
+        ({"model_type": "deepseek_v2"}, "deepseek_v2"),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "gelu"),
@@ -127,7 +127,7 @@ def test_all_keys_that_transformers_writes_are_accounted_for(model_type):
     assert read_config(AutoConfig.for_model(model_type, **settings).to_dict()).warnings == ()
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [name for name in FAMILIES if name in CONFIG_MAPPING])
 def test_a_key_that_one_family_computes_with_is_never_just_a_warning_in_another(model_type):
     values = AutoConfig.for_model(model_type).to_dict()
     config = ModelConfig(values, "", Problems())

@@ -168,7 +168,8 @@ def _member(weights: LinearWeights, execution: Execution, role: Role) -> Project
         if in_triton and role in (Role.ROUTER, Role.GATES) and len(weights.weight) <= NARROW:
             return NarrowDense(weights.weight, weights.bias, execution.dtype)
         return Dense(weights.weight, weights.bias, exact=role in (Role.ROUTER, Role.GATES, Role.LOGITS))
-    activations, input_scale = (None, None) if execution.weight_only else (weights.activations, weights.input_scale)
+    weight_only = execution.weight_only or role == Role.ABSORBED
+    activations, input_scale = (None, None) if weight_only else (weights.activations, weights.input_scale)
     scales_by_expert = None
     if weights.experts and input_scale is not None:
         # Exporters often give all experts one scale, which the kernel that makes the input can then apply.

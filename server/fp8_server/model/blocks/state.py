@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache, page_bytes
+from fp8.ops.attention.twin import read_context
 from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache, recurrent_tables
 from fp8_loaders.weights import KvScales
 from fp8_server.model.blocks.weights import Features, Shard
@@ -102,6 +103,10 @@ class KvState:
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> AttentionBatch:
         return AttentionBatch(spans, self.kind.window, **tables, pages=pages)
+
+    def read(self, cache: KvCache, span: Span) -> tuple[Tensor, Tensor]:
+        """The keys and the values up to the end of `span`, each [heads, tokens, size]."""
+        return read_context(cache, span)
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,7 @@ class Role(Enum):
     OUTPUT = auto()  # Leads out of one. Ranks, and a token's experts, each compute a part of every sum.
     ROUTER = auto()  # Keeps its stored precision, and sums in float32.
     GATES = auto()  # A number or two for each head: too small to be worth quantizing. Sums in float32.
+    ABSORBED = auto()  # Attention's own kernels read the weight, and never round its input.
     LOGITS = auto()  # Sums in float32.
 
 

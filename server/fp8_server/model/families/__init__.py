@@ -8,6 +8,7 @@ from typing import Any
 from fp8_loaders.errors import CheckpointError, Problems
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.families import (
+    deepseek,
     gemma3,
     gemma4,
     glm4_moe,
@@ -30,6 +31,7 @@ from fp8_server.model.families.keys import account_for_keys, describes_media
 from fp8_server.model.families.unknown import unknown_family
 
 _MODULES = (
+    deepseek,
     gemma3,
     gemma4,
     glm4_moe,

@@ -9,7 +9,7 @@ from fp8_loaders.files.settings import Settings
 from fp8_server.model.architecture import Architecture
 
 # For other keys, a null means the default.
-_MEANINGFUL_NULLS = ("num_key_value_heads", "sliding_window")
+_MEANINGFUL_NULLS = ("num_key_value_heads", "sliding_window", "q_lora_rank")
 
 
 @dataclass(frozen=True, slots=True)

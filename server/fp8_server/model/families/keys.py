@@ -33,10 +33,11 @@ FEATURES = MappingProxyType(
         "A shared expert": r"(moe_)?shared_(expert_)?intermediate_size|n_shared_experts",
         "A latent space for experts": r"moe_latent_size",
         "That kind of routing": r"n_group|topk_(group|method)|routed_scaling_factor|scoring_func|use_routing_bias"
+        r"|moe_router_dtype"
         r"|moe_(routed_scaling_factor|apply_router_weight_on_input)",
         "Dense layers among those with experts": r"first_k_dense_replace|moe_layer_freq|mlp_layer_types",
         "Latent attention": r"(q|kv)_lora_rank|qk_(nope|rope)_head_dim|v_head_dim",
-        "Sparse attention": r"index_(topk|n_heads|head_dim)|indexer_types",
+        "Sparse attention": r"index_(topk(_freq|_pattern)?|n_heads|head_dim|skip_topk_offset)|indexer_\w+",
         "A recurrent layer": r"linear_(conv|key|value|num)_.*|full_attention_interval|hybrid_override_pattern|mamba_.*"
         r"|attn_type_list|layers_block_type|ssm_state_size|n_groups|conv_kernel|use_conv_bias|time_step_limit",
         "Nemotron's kind of layer": r"mlp_hidden_act|layer_norm_epsilon|attention_head_dim",

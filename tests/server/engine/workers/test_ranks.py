@@ -12,6 +12,7 @@ import torch
 from checkpoints import CHECKPOINTS, EXPERT_NAMES, FULL_LIMIT, WEIGHT_ONLY_LIMIT, expected, relative_error
 from exports import HYBRID, ROW, SPARSE, Draft, draft_of, random_model
 from fp8_server import LLM
+from latent_models import latent_model
 from numerics import ON_GPU
 from small_models import MODELS, small_model
 
@@ -82,6 +83,16 @@ def test_two_ranks_of_a_model_with_recurrent_layers_match_one(tmp_path):
 @pytest.mark.slow
 def test_two_ranks_of_each_family_match_one(tmp_path):
     cases = {name: {"model_id": str(draft_of(small_model(name), tmp_path / name).source)} for name in MODELS}
+
+    assert_ranks_match_one(tmp_path, 2, cases, "cpu", torch.float32)
+
+
+@pytest.mark.slow
+def test_two_ranks_of_models_with_latent_attention_match_one(tmp_path):
+    draft_of(latent_model("deepseek-v3-plain-queries"), tmp_path / "biases")
+    cases = {"biases": {"model_id": str(tmp_path / "biases")}}
+    cases["weight-only"] = {"model_id": str(CHECKPOINTS / "families/glm_moe_dsa"), "weight_only": True}
+    cases["glm"] = {"model_id": str(CHECKPOINTS / "families/glm_moe_dsa"), "kv_cache_dtype": "fp8_e4m3fn"}
 
     assert_ranks_match_one(tmp_path, 2, cases, "cpu", torch.float32)
 

@@ -65,6 +65,7 @@ def seer_of(replies, chance):
         ("ct-dynamic-ignore", 0.0, 2, {}, False),
         ("ct-dynamic-ignore", 0.7, 4, CRAMPED, True),
         ("window", 0.8, 5, CRAMPED, False),
+        pytest.param("families/glm_moe_dsa", 0.7, 4, CRAMPED, True, marks=SLOW),
         *(
             pytest.param(name, chance, drafts, limits, graphs, marks=SLOW)
             for name in ("ct-static-kv", "window", "experts/qwen3-moe-block")
