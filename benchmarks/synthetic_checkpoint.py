@@ -42,7 +42,7 @@ QWEN3_30B_A3B = LLAMA_8B | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
-_SHAPES = {"llama-8b": LLAMA_8B, "qwen3-30b-a3b": QWEN3_30B_A3B}
+SHAPES = {"llama-8b": LLAMA_8B, "qwen3-30b-a3b": QWEN3_30B_A3B}
 _FP8 = {"type": "float", "num_bits": 8}
 # Scheme -> the weights' granularity, and the compressed-tensors arguments of weights and inputs.
 _SCHEMES = {
@@ -120,12 +120,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="must not exist yet")
     parser.add_argument("--scheme", choices=[*_SCHEMES, "bf16"], default="dynamic")
-    parser.add_argument("--shapes", choices=_SHAPES, default="llama-8b")
+    parser.add_argument("--shapes", choices=SHAPES, default="llama-8b")
     parser.add_argument("--layers", type=int, help="by default, as many as the model has")
     arguments = parser.parse_args()
     if arguments.folder.exists():
         parser.error(f"{arguments.folder} exists. Name a new folder.")
-    config = _SHAPES[arguments.shapes]
+    config = SHAPES[arguments.shapes]
     layers = arguments.layers or config["num_hidden_layers"]
     write_checkpoint(arguments.folder, config | {"num_hidden_layers": layers}, arguments.scheme)
 
