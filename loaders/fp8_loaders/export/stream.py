@@ -1,7 +1,7 @@
 """Carries a plan's tensors from their files to a writer, one at a time, quantizing those that the plan marks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -67,6 +67,17 @@ def write_plan(
         add(part, _weight(plan, part, device))
     plan.checkpoint.files.require_unchanged()
     writer.finish(plan.checkpoint.config)
+
+
+def reused(draft: LoadPlan, kept: Collection[str], track: Track = untracked) -> Iterator[Calibrated]:
+    """What a checkpoint that was written earlier holds, except for its `kept` groups."""
+    yield Calibrated({}, {}, _stored_kv_scales(draft))
+    products = (product for name, group in draft.linears.items() if name not in kept for product in group)
+    for part in track([part for product in products for part in product.parts if part.scheme], "Copying"):
+        weight = _weight(draft, part, torch.device("cpu"))
+        assert isinstance(weight, ScaledTensor)
+        input_scales = {} if part.input_scale is None else {part.module: torch.tensor(part.input_scale)}
+        yield Calibrated({part.module: weight}, input_scales, {})
 
 
 def read_finite_weight(plan: LoadPlan, part: LinearPlan, device: torch.device) -> Tensor:

@@ -11,6 +11,7 @@ import typer
 
 from fp8_loaders.errors import printable
 from fp8_server.cli import flags, logs
+from fp8_server.cli.evaluate import OVER_THE_LIMIT
 from fp8_server.cli.progress import progress_bars
 
 
@@ -33,8 +34,17 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Keep layers in 16 bits: a name, a glob or re:REGEX. Repeatable."),
     ] = None,
-    window: Annotated[int, typer.Option(min=2, metavar="N", help="The most tokens that are read as one text.")] = 2048,
-    max_tokens: Annotated[int, typer.Option(min=2, metavar="N", help="The most tokens to calibrate on.")] = 32768,
+    max_kl: Annotated[
+        float | None, typer.Option(metavar="X", help="Keep just enough in 16 bits for a mean KL of X on --text.")
+    ] = None,
+    text: Annotated[Path | None, typer.Option(metavar="FILE", help="The text that --max-kl is measured on.")] = None,
+    window: Annotated[
+        int | None,
+        typer.Option(min=2, metavar="N", help="The most tokens that are read as one text: 2048, or 512 of --text."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=2, metavar="N", help="The most tokens of a file to use: 32768, or 8192 of --text.")
+    ] = None,
     shard_size: Annotated[int, typer.Option(min=1, metavar="MB", help="A weight file is held in memory whole.")] = 1000,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint in the folder.")] = False,
     **model_options: Any,
@@ -43,6 +53,7 @@ def quantize(
     logs.set_up_logging(logs.level_from_environment())
 
     from fp8_loaders.memory import format_bytes
+    from fp8_server.quality.budget import LimitNotMetError, describe
     from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
     from fp8_server.quality.windows import TextSample
 
@@ -51,18 +62,26 @@ def quantize(
         out,
         scheme=scheme,
         kv_scales=kv_scales,
-        calibration=TextSample(calibration, window, max_tokens) if calibration else None,
+        calibration=TextSample(calibration, window or 2048, max_tokens or 32768) if calibration else None,
         ignore=tuple(ignore or ()),
         shard_bytes=shard_size * 10**6,
         overwrite=overwrite,
+        max_kl=max_kl,
+        text=TextSample(text, window or 512, max_tokens or 8192) if text else None,  # As `evaluate` reads it.
         **model_options,
     )
-    with _unwinding_when_terminated(), progress_bars() as track:
-        written = quantize_checkpoint(options, track)
+    try:
+        with _unwinding_when_terminated(), progress_bars() as track:
+            written = quantize_checkpoint(options, track)
+    except LimitNotMetError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(OVER_THE_LIMIT) from None
     calibrated = f", calibrated on {written.calibration_tokens} tokens" if calibration else ""
     typer.echo(
         printable(f"Wrote {out}: {format_bytes(written.weight_bytes)}, {written.fp8_layers} FP8 layers{calibrated}.")
     )
+    if written.choice:
+        typer.echo(describe(written.choice))
 
 
 @contextmanager

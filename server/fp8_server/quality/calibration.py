@@ -130,7 +130,7 @@ class _Layer:
             readers[part.expert].append(part)
         group_peak = _finite(_peak(inputs), self._prefix + group)
         for expert, parts in readers.items():
-            own = inputs if experts is None else inputs[(experts == expert).any(1)]
+            own = inputs if experts is None or expert is None else inputs[(experts == expert).any(1)]
             self._settle_parts(parts, own, group_peak)
 
     def _settle_parts(self, parts: list[LinearPlan], inputs: Tensor, group_peak: Tensor) -> None:

@@ -2,8 +2,9 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from fp8.ops.norms import add_norm
 from fp8_loaders.files.reader import read_tensor
 from fp8_loaders.load import load_weights
 from fp8_loaders.plan.load_plan import LoadPlan
+from fp8_loaders.weights import KvScales, LoadedWeights
 from fp8_server.engine.schedule.plan import Chunk
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.attention import Attention
@@ -27,7 +29,7 @@ from fp8_server.model.blocks.projection import Execution, Projection
 from fp8_server.model.blocks.state import KvState, Storage
 from fp8_server.model.blocks.weights import LinearGroup
 from fp8_server.model.caches import Caches
-from fp8_server.model.decoder import build_branch
+from fp8_server.model.decoder import BranchModule, build_branch
 from fp8_server.model.planning import PlannedModel
 
 
@@ -40,12 +42,20 @@ class Observer(Protocol):
         """[kv_heads, tokens, size], as a cache is given them: keys are normalized and rotated."""
 
 
+class BuiltLayer(NamedTuple):
+    prefix: str
+    branches: list[BranchModule]
+    observer: Observer | None
+    fp8_cache: bool
+    kv_scales: dict[str, KvScales]
+
+
 def layer_plan(model: PlannedModel, index: int) -> LoadPlan:
     """The part of the plan that loads one decoder layer."""
-    return _narrowed(model.plan, lambda name: name.startswith(model.architecture.prefix(index)))
+    return narrowed(model.plan, lambda name: name.startswith(model.architecture.prefix(index)))
 
 
-def _narrowed(plan: LoadPlan, keeps: Callable[[str], bool]) -> LoadPlan:
+def narrowed(plan: LoadPlan, keeps: Callable[[str], bool]) -> LoadPlan:
     def within(named: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in named.items() if keeps(name)}
 
@@ -59,7 +69,7 @@ def _narrowed(plan: LoadPlan, keeps: Callable[[str], bool]) -> LoadPlan:
 
 
 class LayerwiseRun:
-    """Holds every window's hidden states between layers. Call `advance` for each layer in order, in `running_on`."""
+    """Holds every window's hidden states between layers. Give it each layer in order, in `running_on`."""
 
     def __init__(self, model: PlannedModel, windows: Sequence[list[int]], execution: Execution) -> None:
         self._model = model
@@ -69,35 +79,57 @@ class LayerwiseRun:
         self._inputs = _embed(model, windows, execution)
         self._lent: list[dict[str, Any]] = [{} for _ in windows]  # The caches that later layers read, by module.
 
+    @property
+    def residuals(self) -> list[Tensor]:
+        return [residual for residual, _ in self._inputs]
+
+    def fork(self) -> Self:
+        """A run that goes on from here by itself."""
+        other = copy(self)
+        other._inputs = [(residual.clone(), layer_inputs) for residual, layer_inputs in self._inputs]
+        other._lent = [dict(lent) for lent in self._lent]
+        return other
+
     def advance(self, index: int, observer: Observer) -> None:
+        """Load the model's own layer, and go through it."""
+        weights = load_weights(layer_plan(self._model, index), self._execution.device, self._execution.dtype)
+        self.go_through(self.build(index, weights, observer=observer))
+
+    def build(
+        self, index: int, weights: LoadedWeights, *, observer: Observer | None = None, fp8_cache: bool = False
+    ) -> BuiltLayer:
+        """For this run and its forks."""
+        architecture = self._model.architecture
+        prefix = architecture.prefix(index)
+        arguments = (weights, self._execution, architecture.hidden_size, self._longest, prefix)
+        builder = _TappedBuilder(*arguments, observer=observer) if observer else Builder(*arguments)
+        branches = [build_branch(branch, builder) for branch in architecture.layers[index]]
+        return BuiltLayer(prefix, branches, observer, fp8_cache, weights.kv_scales if fp8_cache else {})
+
+    def go_through(self, layer: BuiltLayer) -> None:
         architecture = self._model.architecture
         device = self._execution.device
-        prefix = architecture.prefix(index)
-        weights = load_weights(layer_plan(self._model, index), device, self._execution.dtype)
-        builder = _TappedBuilder(
-            weights, self._execution, architecture.hidden_size, self._longest, prefix, observer=observer
-        )
-        branches = [build_branch(branch, builder) for branch in architecture.layers[index]]
         borrowed = _borrowed_caches(architecture)
         states = {
             module: state
             for module, state in architecture.states().items()
-            if module.startswith(prefix) or module == borrowed.get(prefix)
+            if module.startswith(layer.prefix) or module == borrowed.get(layer.prefix)
         }
         units = {state.kind: state.units_for(self._longest) for state in states.values()}
+        storage = Storage(device, self._execution.dtype, layer.fp8_cache)
         for (residual, layer_inputs), lent in zip(self._inputs, self._lent, strict=True):
-            caches = Caches(states, units, Storage(device, self._execution.dtype), {})
+            caches = Caches(states, units, storage, layer.kv_scales)
             chunks = [Chunk(0, len(residual), tuple(array("i", range(count)) for count in units.values()))]
             step = caches.step(chunks, upload(caches.tables(chunks, Room.fitting([len(residual)])), device))
             step = step._replace(caches={**step.caches, **lent}, layer_inputs=layer_inputs)
             lent |= {module: step.caches[module] for module in states.keys() & borrowed.values()}
             update = None
-            for branch in branches:
+            for branch in layer.branches:
                 update = branch.forward(residual, update, step)
             add_norm(residual, update, None, None)
             for module, state in states.items():
-                if isinstance(state, KvState) and module.startswith(prefix):
-                    observer.see_cache(
+                if layer.observer and isinstance(state, KvState) and module.startswith(layer.prefix):
+                    layer.observer.see_cache(
                         state.module, *read_context(step.caches[module], step.batches[state.kind].spans[0])
                     )
 
@@ -109,7 +141,7 @@ def _embed(
     architecture, plan = model.architecture, model.plan
     tables = [read_tensor(plan.checkpoint.files, plan.tensors[name]) for name in architecture.token_tables]
     others = architecture.stem_names.difference(architecture.token_tables)
-    weights = load_weights(_narrowed(plan, others.__contains__), execution.device, execution.dtype)
+    weights = load_weights(narrowed(plan, others.__contains__), execution.device, execution.dtype)
     stem = StemModule(
         architecture.stem, Builder(weights, execution, architecture.hidden_size, 0, f"{architecture.body}.")
     )

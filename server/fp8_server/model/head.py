@@ -1,0 +1,29 @@
+"""The end of a model: its last norm and its output layer."""
+
+import torch
+from torch import Tensor
+
+from fp8.numbers.rows import finish, quantize
+from fp8.ops.activations import soft_cap
+from fp8_server.model.architecture import Architecture
+from fp8_server.model.blocks.base import Builder
+from fp8_server.model.blocks.projection import Dense, Projection
+
+
+class Head:
+    """Only the first rank has the output layer."""
+
+    def __init__(self, architecture: Architecture, builder: Builder) -> None:
+        self.norm = architecture.final_norm.build(architecture.final_norm_module, builder)
+        self._cap = architecture.logit_cap
+        self._output: Projection | None = None
+        if architecture.head in builder.weights.linears:
+            self._output = builder.projection(architecture.head_group)
+        elif architecture.embeddings in builder.weights.tensors:
+            self._output = Dense(builder.weights.tensors[architecture.embeddings], None, exact=True)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [rows, vocab], from normalized hidden states."""
+        assert self._output is not None
+        product = self._output.multiply(quantize(hidden, self._output.rounding))
+        return soft_cap(product, self._cap.gain, self._cap.cap) if self._cap else finish(product, torch.float32)
