@@ -1,8 +1,9 @@
 """The HTTP process's CPU time for each streamed token, behind an engine that only keeps a GPU's pace.
 
-    python benchmarks/token_path.py tests/checkpoints/base-bf16
+    python benchmarks/token_path.py tests/checkpoints/chat/scripted --conventions openai
 
 256 clients each stream 256 tokens, twice over, at up to 20,000 tokens a second. Flags after the folder go to `serve`.
+The model above has tools and reasoning, so its chats pass through the parser.
 """
 
 import asyncio
@@ -21,9 +22,12 @@ from fp8_server.engine.options import EngineInfo, EngineOptions
 CLIENTS = 256
 NEW_TOKENS = 256
 STEP_SECONDS = CLIENTS / 20_000
+CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 BODIES = {
-    "/v1/completions": {"prompt": list(range(256)) * 4},
-    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/v1/completions": {"prompt": list(range(256)) * 4, "max_tokens": NEW_TOKENS},
+    "/v1/chat/completions": CHAT | {"max_tokens": NEW_TOKENS},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": NEW_TOKENS},
+    "/v1/messages": CHAT | {"max_tokens": NEW_TOKENS},
 }
 
 
@@ -52,7 +56,7 @@ class PacedEngine:
 
 async def stream_twice(http: aiohttp.ClientSession, path: str, body: dict[str, Any]) -> None:
     for _ in range(2):
-        async with http.post(path, json=body | {"stream": True, "max_tokens": NEW_TOKENS}) as reply:
+        async with http.post(path, json=body | {"stream": True}) as reply:
             assert (await reply.read()).count(b"data: {") >= NEW_TOKENS
 
 

@@ -71,6 +71,7 @@ class Choice:
         if job.tool_name:
             self._parser = OpenedCall(job.tool_name)
         self._markers = job.shape.markers if job.shape else {}
+        self._hides_reasoning = job.shape is not None and job.shape.shown is Shown.NOWHERE
         self._prompt_logprobs: Sequence[Logprobs] = ()
 
     def push(self, token: Token) -> Delta:
@@ -95,6 +96,13 @@ class Choice:
             if scored and special is None and finish_reason is FinishReason.LENGTH:
                 scored = scored._replace(text=text)
         if self._parser:
+            if not (finish_reason or self._stops) and (kind := self._parser.passes(text)):
+                self.reasoning_tokens += self._parser.is_reasoning
+                if kind is Kind.TEXT:
+                    return Delta(self.index, token_id, text, (), scored, None)
+                return Delta(
+                    self.index, token_id, "", () if self._hides_reasoning else [Part(kind, text)], scored, None
+                )
             return self._parsed(self._parser, Delta(self.index, token_id, text, (), scored, finish_reason), special)
         if self._stops:
             text = self._before_stop(text, special, last=finish_reason is not None)
@@ -131,12 +139,12 @@ class Choice:
             parts = self._parts_before_stop(parts, special, last=delta.finish_reason is not None)
             if isinstance(self.stopped_by, str):
                 delta.finish_reason = FinishReason.STOP_SEQUENCE
-        if self.job.shape and self.job.shape.shown is Shown.NOWHERE:
+        if self._hides_reasoning:
             parts = [part for part in parts if part.kind is not Kind.REASONING]
         if len(parts) == 1 and parts[0].kind is Kind.TEXT:
             delta.text = parts[0].text
         else:
-            delta.text = text_of(parts, Kind.TEXT)
+            delta.text = text_of(parts, Kind.TEXT) if len(parts) > 1 else ""
             delta.mixed = parts
         return delta
 

@@ -183,5 +183,8 @@ class OpenedCall:
         self._unsent_name = None
         return [piece]
 
+    def passes(self, text: str) -> Kind | None:
+        return None
+
     def close(self, cut: bool) -> list[Part]:
         return []

@@ -122,12 +122,16 @@ def test_calls_that_a_template_renders_parse_back_to_themselves(model, examples)
 
 @pytest.mark.parametrize("examples", [10, pytest.param(500, marks=pytest.mark.slow)])
 def test_however_a_reply_is_damaged_and_cut_into_pieces_they_join_to_the_same_parts(model, examples):
-    whole = "<think>\nHm.\n</think>\n\n" + model.written(("add_event", EVENT), ("add", {}))
+    whole = f"<think>\nHm.\n</think>\n\n{'So.' * bool(model.auto.shape.calls.marker)}"
+    whole += model.written(("add_event", EVENT), ("add", {})) + "\nDone."
     places = st.integers(0, len(whole))
 
     def parse(pieces, cut):
         parser = ReplyParser(model.auto.shape)
-        return join([part for piece in pieces for part in parser.push(piece)] + parser.close(cut))
+        parts = []
+        for piece in pieces:
+            parts += [Part(kind, piece)] if (kind := parser.passes(piece)) else parser.push(piece)
+        return join(parts + parser.close(cut))
 
     @settings(max_examples=examples)
     @given(st.lists(st.tuples(places, places, TEXTS), max_size=2), st.lists(places, max_size=8), st.booleans())

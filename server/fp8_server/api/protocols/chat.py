@@ -59,15 +59,19 @@ class Chat(OpenAiTranslation):
         if delta.finish_reason or not self.has_plain_chunks or delta.choice not in self._begun:
             beside = None if self._begun else self.about_prompt(choice)
             return self.chunk(choice, self._choice(choice, [delta]), beside)
-        match delta.mixed:
-            case [] if delta.text or choice.job.shape is None:
-                fields = f'"content":{json_string(delta.text)}'
-            case []:
+        mixed = delta.mixed
+        if not mixed:
+            if not delta.text and choice.job.shape:
                 return ""  # Some clients take even an empty `content` for the end of the reasoning.
-            case [Part(Kind.REASONING, text)]:
-                fields = f'"reasoning":{json_string(text)},"reasoning_content":{json_string(text)}'
-            case _:
-                return self.chunk(choice, self._choice(choice, [delta]))
+            fields = f'"content":{json_string(delta.text)}'
+        elif len(mixed) > 1 or mixed[0].name:
+            return self.chunk(choice, self._choice(choice, [delta]))
+        elif mixed[0].kind is Kind.REASONING:
+            text = json_string(mixed[0].text)
+            fields = f'"reasoning":{text},"reasoning_content":{text}'
+        else:
+            function = f'"function":{{"arguments":{json_string(mixed[0].text)}}}'
+            fields = f'"tool_calls":[{{"index":{self._calls[delta.choice] - 1},{function}}}]'
         return (
             f'{self.chunk_start}{{"index":{delta.choice},"delta":{{{fields}}},'
             '"logprobs":null,"finish_reason":null}]}\n\n'

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
 from fp8_server.text.events import Kind, Part, join
 from fp8_server.text.replies.formats import CallFormat, JsonCall, ObjectCall, ReasoningFormat, TaggedCall
@@ -52,7 +53,16 @@ class ReplyParser:
         self._has_text = False
         self._has_call = False
         self._in_call = False  # Its name is out, and its arguments are not complete.
+        self._flowing: Kind | None = None  # Set while the reader only passes text on, and waits for a marker.
+        self._marker_start = ""
         self._steps = self._read_reply()
+
+    def passes(self, text: str) -> Kind | None:
+        """The quick way for most tokens: if this text is a piece just as it stands, its kind. Otherwise `push` it."""
+        if self._reader.text or self._newlines or self._marker_start in text or text[-1:] in "\n":
+            return None
+        self._has_text = self._has_text or self._flowing is Kind.TEXT
+        return self._flowing
 
     def push(self, text: str) -> list[Part]:
         self._reader.text += text
@@ -75,6 +85,8 @@ class ReplyParser:
             yield from self._read_text_and_calls(calls)
         if not self.done:
             self._flush_newlines(Kind.TEXT, unless=self.whole_calls > 0 and not (yield from reader.peek()))
+            self._flowing = Kind.TEXT
+            self._marker_start = "\n"
             yield from reader.until((), self._pass_text)
 
     def _read_text_and_calls(self, calls: CallFormat) -> Waits[None]:
@@ -86,7 +98,7 @@ class ReplyParser:
             self._write_text(gap)
             if self._shape.bound:
                 return None
-        while not self.done and (yield from reader.until((calls.marker,), self._write_text)):
+        while not self.done and (yield from self._flow(Kind.TEXT, calls.marker)):
             yield from self._read_calls(calls)
             if self._shape.single_call and self._has_call:
                 break
@@ -103,17 +115,25 @@ class ReplyParser:
             return self._write_text(gap.lstrip("\n") if self._shape.bound else gap)
         if self._shape.shown is Shown.IN_TEXT:
             self._write_text("".join(reader.taken))
-            yield from reader.until((markers.closing,), self._write_text)
+            yield from self._flow(Kind.TEXT, markers.closing)
             self._write_text(reader.take(len(markers.closing)))
             self.is_reasoning = False
             return None
         yield from reader.span(_NEWLINES)
-        closed = yield from reader.until((markers.closing,), lambda text: self._write(Kind.REASONING, text))
-        self._flush_newlines(Kind.REASONING, unless=closed is not None)
+        closed = yield from self._flow(Kind.REASONING, markers.closing)
+        self._flush_newlines(Kind.REASONING, unless=closed)
         reader.take(len(markers.closing))
         self.is_reasoning = False
         yield from reader.span(_NEWLINES)
         return None
+
+    def _flow(self, kind: Kind, marker: str) -> Waits[bool]:
+        """Pass the text on, and tell whether a marker ended it."""
+        self._flowing = kind
+        self._marker_start = marker[0]
+        found = yield from self._reader.until((marker,), partial(self._write, kind))
+        self._flowing = None
+        return found is not None
 
     def _read_calls(self, calls: CallFormat, gap: str = "") -> Waits[None]:
         """The calls that follow a marker. Whatever does not make a whole call comes back as text."""
@@ -248,13 +268,13 @@ class ReplyParser:
             self._pieces.append(Part(Kind.TEXT, text))
 
     def _write_text(self, text: str) -> None:
-        self._has_text = self._has_text or bool(text.strip("\n"))
         self._write(Kind.TEXT, text)
 
     def _write(self, kind: Kind, text: str) -> None:
         if body := text.rstrip("\n"):
             self._pieces.append(Part(kind, "\n" * self._newlines + body))
             self._newlines = 0
+            self._has_text = self._has_text or kind is Kind.TEXT
         self._newlines += len(text) - len(body)
 
     def _flush_newlines(self, kind: Kind, unless: bool) -> None:

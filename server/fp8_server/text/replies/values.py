@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Mapping
+from json.encoder import encode_basestring
 from typing import Any
 
 from pydantic_core import from_json
@@ -227,4 +228,4 @@ def _to_json(value: Any) -> str:
 
 
 def _escaped(text: str) -> str:
-    return _to_json(text)[1:-1]
+    return encode_basestring(text)[1:-1]
