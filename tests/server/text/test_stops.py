@@ -56,3 +56,12 @@ def test_arguments_come_out_whole_however_the_call_is_cut_into_tokens(cuts):
     calls = [call for i in range(len(edges) - 1) for call in parser.push(text[edges[i] : edges[i + 1]])]
     assert "".join(call.text for call in calls) == text[1:-1]
     assert [call.name for call in calls] == ["f"] + [None] * len(cuts)
+
+
+def test_the_work_for_a_token_does_not_grow_with_the_stop_strings(monkeypatch):
+    stops = DroppedStops(["-" * 1023 + letter for letter in "abcdefghijklmnop"])
+    tried = []
+    begins_a_stop = stops._begins_a_stop
+    monkeypatch.setattr(stops, "_begins_a_stop", lambda text: tried.append(text) or begins_a_stop(text))
+    assert run(stops, ["-"] * 2000 + ["p"]) == ("-" * 977, 2001)
+    assert len(tried) <= 2 * 2000
