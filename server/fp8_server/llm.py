@@ -1,31 +1,30 @@
 """The server's engine, in the caller's process."""
 
 import gc
-import math
 import operator
 import os
-import secrets
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Self
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from fp8_server.engine.messages import Sampling, Token
+from fp8_server.conventions import OPENAI
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.workers.start import start_engine
-from fp8_server.text.events import joined_text
+from fp8_server.text.chat import ChatModel, ChatOptions
+from fp8_server.text.completion import Completion, completion_of
+from fp8_server.text.events import Delta
+from fp8_server.text.fields.offline import ChatSettings, PromptSettings
 from fp8_server.text.jobs import Choice, Job
 from fp8_server.text.vocabulary import Vocabulary
 
-
-@dataclass(frozen=True, slots=True)
-class Completion:
-    text: str
-    token_ids: list[int]  # Of the output, with the EOS token if there was one.
-    finish_reason: str  # "length" or "eos_token".
+Json = Mapping[str, Any]
 
 
 class LLM:
@@ -60,6 +59,7 @@ class LLM:
         self._engine: Engine | None = start_engine(options)
         self._vocabulary = Vocabulary(self._engine.info.folder)
         self._vocabulary.mark_special(self._engine.info.eos_token_ids)
+        self._chat_models: dict[str | None, ChatModel] = {}
 
     def generate(
         self,
@@ -71,24 +71,54 @@ class LLM:
         top_p: float = 1.0,
         repetition_penalty: float = 1.0,
         seed: int | None = None,
+        per_prompt: Sequence[Json] | None = None,
+        progress: bool | None = None,
+        **settings: Any,
     ) -> list[Completion]:
-        """Continue each prompt, given as text or token ids. A temperature of 0 is greedy."""
-        for name, value, valid, wanted in (
-            ("temperature", temperature, 0 <= temperature < math.inf, "0 or more"),
-            ("top_k", top_k, top_k >= 0, "0 (off) or more"),
-            ("top_p", top_p, 0 < top_p <= 1, "above 0 and at most 1"),
-            ("repetition_penalty", repetition_penalty, 0 < repetition_penalty < math.inf, "above 0"),
-            ("seed", seed, seed is None or 0 <= seed < 2**64, "None, or an unsigned 64-bit number"),
-        ):
-            if not valid:
-                raise ValueError(f"{name} is {value}. It must be {wanted}.")
-        sampling = Sampling(repetition_penalty=repetition_penalty, temperature=temperature, top_k=top_k, top_p=top_p)
-        jobs = []
-        for prompt in [prompts] if isinstance(prompts, str) else prompts:
-            token_ids = self._vocabulary.encode(prompt) if isinstance(prompt, str) else _token_ids(prompt)
-            seeded = replace(sampling, seed=secrets.randbits(64) if seed is None else seed)
-            jobs.append(Job(token_ids, max_new_tokens, seeded))
-        return [self._completion(job, tokens) for job, tokens in zip(jobs, self._run(jobs), strict=True)]
+        """Continue each prompt, given as text or token ids. A temperature of 0 is greedy.
+
+        `settings` are further fields of a request, such as `stop`, `logprobs` or `min_p`, or a JSON `schema`.
+        `per_prompt` has each prompt's own settings, which win. By default, only a terminal gets a `progress` bar.
+        """
+        settings |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        settings |= {"repetition_penalty": repetition_penalty, "seed": seed}
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        if per_prompt is None:
+            read = [PromptSettings.read(settings)] * len(listed)
+        else:
+            read = [PromptSettings.read(each) for each in _for_each(listed, settings, per_prompt)]
+        return self._run(list(map(self._prompt_job, listed, read)), progress)
+
+    def chat(
+        self,
+        conversations: Sequence[Json] | Sequence[Sequence[Json]],
+        max_new_tokens: int | None = None,
+        *,
+        chat_template: str | None = None,
+        per_prompt: Sequence[Json] | None = None,
+        progress: bool | None = None,
+        **settings: Any,
+    ) -> list[Completion]:
+        """Answer a list of messages, or each of several. By default, a reply may fill the context.
+
+        `settings` are those of `generate`, and a chat request's, such as `tools` and `chat_template_kwargs`.
+        """
+        info = self._open_engine().info
+        if chat_template not in self._chat_models:
+            self._chat_models[chat_template] = ChatModel(info.folder, self._vocabulary, ChatOptions(chat_template))
+        listed = [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
+        given = _for_each(listed, settings | {"max_new_tokens": max_new_tokens}, per_prompt)
+        read = [ChatSettings.read(each | {"messages": messages}) for messages, each in zip(listed, given, strict=True)]
+        model = self._chat_models[chat_template]
+        turns = [model.turn(each.conversation(OPENAI, each.prompt_room(info), each.answer())) for each in read]
+        makers = [partial(each.job, self._vocabulary, info) for each in read]
+        picking = {index: job for index, turn in enumerate(turns) if (job := turn.picking_job(makers[index]))}
+        picks = dict(zip(picking, (each.text for each in self._run(list(picking.values()), progress)), strict=True))
+        jobs = [
+            turn.reply_job(makers[index], read[index].max_new_tokens, picks.get(index))
+            for index, turn in enumerate(turns)
+        ]
+        return self._run(jobs, progress)
 
     def logits(self, token_ids: Iterable[int]) -> Tensor:
         """float32 [tokens, vocab] on the CPU, through the serving path and its KV cache."""
@@ -113,25 +143,63 @@ class LLM:
             raise ValueError("This LLM was closed. Make a new one.")
         return self._engine
 
-    def _run(self, jobs: list[Job]) -> list[list[Token]]:
+    def _prompt_job(self, prompt: str | list[int], settings: PromptSettings) -> Job:
+        info = self._open_engine().info
+        token_ids = (
+            self._vocabulary.encode(prompt, settings.add_special_tokens)
+            if isinstance(prompt, str)
+            else _token_ids(prompt)
+        )
+        kept = settings.kept_tokens(settings.prompt_room(info)) or len(token_ids)
+        job = settings.job(self._vocabulary, info, token_ids[-kept:], settings.max_new_tokens)
+        if answer := settings.answer():
+            return replace(job, sampling=replace(job.sampling, grammar=answer.grammar(self._vocabulary)))
+        return job
+
+    def _run(self, jobs: list[Job], progress: bool | None) -> list[Completion]:
         engine = self._open_engine()
-        outputs: list[list[Token]] = [[] for _ in jobs]
+        running: dict[int, list[Delta]] = {index: [] for index in range(len(jobs))}
+        results: dict[int, Completion] = {}
         try:
             for index, job in enumerate(jobs):
                 engine.add(job.request(index))
-            while engine.has_work:
-                report = engine.step()
-                for failure in report.failures:
-                    raise RuntimeError(f"Prompt {failure.request_id} failed: {failure.message}")
-                for token in report.tokens:
-                    outputs[token.request_id].append(token)
+            choices = [Choice(index, job, self._vocabulary) for index, job in enumerate(jobs)]
+            with _progress_bar(len(jobs), progress) as advance:
+                while engine.has_work:
+                    report = engine.step()
+                    for failure in report.failures:
+                        raise RuntimeError(f"Prompt {failure.request_id} failed: {failure.message}")
+                    for token in report.tokens:
+                        index = token.request_id
+                        if index not in running:  # A step may bring several tokens, and an earlier one was a stop.
+                            continue
+                        running[index].append(choices[index].push(token))
+                        if running[index][-1].finish_reason:
+                            engine.abort(index)
+                            results[index] = completion_of(choices[index], running.pop(index))
+                            advance()
         finally:
             engine.reset()
-        return outputs
+        return [results[index] for index in range(len(jobs))]
 
-    def _completion(self, job: Job, tokens: list[Token]) -> Completion:
-        deltas = list(map(Choice(0, job, self._vocabulary).push, tokens))
-        return Completion(joined_text(deltas), [token.id for token in tokens], str(deltas[-1].finish_reason))
+
+def _for_each(prompts: Sequence[Any], shared: Json, per_prompt: Sequence[Json] | None) -> list[dict[str, Any]]:
+    if per_prompt is not None and len(per_prompt) != len(prompts):
+        raise ValueError(f"per_prompt has {len(per_prompt)} entries for {len(prompts)} prompts. Give one for each.")
+    return [{**shared, **own} for own in per_prompt or [{}] * len(prompts)]
+
+
+@contextmanager
+def _progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[], None]]:
+    if not total or not (sys.stderr and sys.stderr.isatty() if wanted is None else wanted):
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=wanted is None, redirect_stdout=False) as bar:
+        yield partial(bar.advance, bar.add_task("Generating", total=total))
 
 
 def _token_ids(ids: Iterable[int]) -> list[int]:
