@@ -21,11 +21,14 @@ from fp8.numbers.rounding import Rounding
 from fp8.ops.activations import GEGLU, SQUARED_RELU, SWIGLU, Function, Gates
 from fp8.ops.activations import kernel as activation_kernel
 from fp8.ops.attention import kernel as attention_kernel
+from fp8.ops.attention import shift_kernel
+from fp8.ops.attention.shift import Shift
 from fp8.ops.latent import kernel as latent_kernel
+from fp8.ops.lookup import kernel as lookup_kernel
 from fp8.ops.norms import Norm, NormedUpdate
 from fp8.ops.norms import kernel as norm_kernel
 from fp8.ops.recurrent import kernel as recurrent_kernel
-from fp8.ops.recurrent.state import Slots
+from fp8.ops.recurrent.state import Slots, shift_recurrent
 from fp8.ops.rope import HeadNorms, Pairing, QkvLayout
 from fp8.ops.rope import kernel as rope_kernel
 from fp8.ops.routing import RoutingRule, Shared
@@ -165,6 +168,17 @@ def latent_attention(arch):
             latent_kernel.attend(layer.queries, layer.heads, *place, seen, None)
 
 
+def drafts():
+    batch, ahead = batch_of(scattered_spans([(5, 1)])[0], 2, CPU), torch.zeros(1, dtype=torch.int32)
+    shift_kernel.shift_attention(batch, ahead, ahead)
+    lookup_kernel.look_up(ahead, batch, ahead, 3)
+    net, step = Net(CPU, 16, 32, 128, 128, longest=1), [(0, 0, 1, Slots(0, 0))]
+    inputs = [Product(product.parts[:1].to(BF16)) for product in net.inputs(step)]
+    cache = net.poisoned_cache(BF16)._replace(journal=torch.empty(1, 7, 1))
+    shifted = shift_recurrent(net.batch(step)[0], Shift(ahead, ahead))
+    recurrent_kernel.recur(*inputs, net.weights, net.norm, cache, shifted, Rounding((1, 128), E4M3, 448.0))
+
+
 def sampler():
     scores, tokens = randn(2, 128256), torch.zeros(2, dtype=torch.int32)
     rules = Rules.of([Row(Sampling())] * 2, None, 128256, CPU)
@@ -182,4 +196,5 @@ if __name__ == "__main__":
     hybrids()
     options_of_other_families()
     latent_attention(sys.argv[1])
+    drafts()
     sampler()

@@ -38,7 +38,7 @@ def locate_chunk(longer: tl.tensor, index: tl.tensor, chunk: tl.tensor) -> tuple
 
 
 @triton.jit
-def _locate_head(net: Net, index: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def locate_head(net: Net, index: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The channels of a query, key or value head, in that order, its columns in the product, and which exist."""
     dims = tl.arange(0, BLOCK)
     head = index - 2 * net.KEY_HEADS
@@ -66,7 +66,7 @@ def _convolve_kernel(
     if index < 0:
         return
     first_row, start, end, source, first = locate_chunk(longer, index, tl.program_id(1))
-    channels, columns, exists = _locate_head(net, tl.program_id(0), BLOCK)
+    channels, columns, exists = locate_head(net, tl.program_id(0), BLOCK)
     first += tl.program_id(2) * ROWS
     positions = first + tl.arange(0, ROWS)[:, None]
     real = (positions >= start) & (positions < end)
@@ -97,7 +97,7 @@ def _keep_inputs_kernel(
     await_inputs(EARLY)
     span = longer + tl.program_id(1) * _FIELDS
     first_row, start, source = tl.load(span), tl.load(span + 1), tl.load(span + 2)
-    channels, columns, exists = _locate_head(net, tl.program_id(0), BLOCK)
+    channels, columns, exists = locate_head(net, tl.program_id(0), BLOCK)
     for save in range(tl.load(span + 4)):
         end, slot = tl.load(span + 5 + 2 * save), tl.load(span + 6 + 2 * save)
         for back in tl.static_range(1, net.WIDTH):

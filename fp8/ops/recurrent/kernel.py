@@ -14,6 +14,7 @@ from fp8.ops.norms import Norm
 from fp8.ops.recurrent.decode_kernel import advance_single_tokens
 from fp8.ops.recurrent.operands import Net, net_of, padded, value_offset
 from fp8.ops.recurrent.prefill_kernel import advance_chunks
+from fp8.ops.recurrent.round_kernel import advance_rounds
 from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache
 from fp8.ops.recurrent.weights import RecurrentWeights
 
@@ -31,7 +32,9 @@ def recur(
     rows, device = qkvz.shape[0], cache.states.device
     net, source, step_source = net_of(weights, cache), source_of(qkvz), source_of(steps)
     read = torch.empty((rows, heads * size), dtype=cache.inputs.dtype, device=device)
-    if batch.decode_rows:
+    if batch.shift is not None:
+        advance_rounds(source, step_source, net, batch, read)
+    elif batch.decode_rows:
         advance_single_tokens(source, step_source, net, batch, read)
     if rows > batch.decode_rows:
         advance_chunks(source, step_source, net, batch, read)

@@ -15,6 +15,7 @@ from fp8.ops.recurrent.weights import RecurrentWeights
 class Net(NamedTuple):
     states: Any
     rings: Any
+    journals: Any
     taps: Any
     decay_rates: Any
     step_biases: Any
@@ -30,6 +31,8 @@ class Net(NamedTuple):
     VALUE_BLOCK: tl.constexpr
     WIDTH: tl.constexpr
     CHANNELS: tl.constexpr
+    RING: tl.constexpr  # The lengths of the two rings.
+    JOURNAL: tl.constexpr
     QUERY: tl.constexpr  # From here on, as in `Columns`.
     KEY: tl.constexpr
     KEY_STRIDE: tl.constexpr
@@ -47,7 +50,8 @@ def padded(size: int) -> int:
 def net_of(weights: RecurrentWeights, cache: RecurrentCache) -> Net:
     _, heads, key_size, value_size = cache.states.shape
     sizes = (heads, weights.key_heads, heads // weights.key_heads, key_size, value_size)
-    constants = (*sizes, padded(key_size), padded(value_size), *weights.convolution.shape, *weights.columns)
+    rings = (cache.inputs.shape[1], 0 if cache.journal is None else cache.journal.shape[1])
+    constants = (*sizes, padded(key_size), padded(value_size), *weights.convolution.shape, *rings, *weights.columns)
     small = (weights.convolution, weights.decay_rates, weights.step_biases, weights.convolution_bias, weights.skips)
     return Net(*cache, *small, *map(tl.constexpr, (weights.is_delta_net, *constants)))
 
@@ -61,7 +65,7 @@ def value_offset(net: Net, head: tl.tensor) -> tl.tensor:
 @triton.jit
 def ring_entry(net: Net, slot: tl.tensor, position: tl.tensor) -> tl.tensor:
     """For positions from -WIDTH on."""
-    return net.rings + (slot.to(tl.int64) * net.WIDTH + (position + net.WIDTH) % net.WIDTH) * net.CHANNELS
+    return net.rings + (slot.to(tl.int64) * net.RING + (position + net.RING) % net.RING) * net.CHANNELS
 
 
 @triton.jit

@@ -2,13 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
 from fp8.ops.attention.batch import Room, Span, padded_table
+from fp8.ops.attention.shift import Shift
 
 # A prompt is scanned in chunks that begin at multiples of this. Snapshots are taken at their edges.
 CHUNK = 64
@@ -20,9 +21,12 @@ class RecurrentCache(NamedTuple):
     """A slot is never cleared: nothing is read for positions before 0. Unwritten places hold anything."""
 
     states: Tensor  # [slots, heads, key size, value size]
-    # [slots, convolution's width, channels]: its last inputs, each at its position modulo the width. Unlike a shift
-    # register, such a ring can be read by several programs while one of them adds to it.
+    # [slots, convolution's width + most drafts, channels]: its last inputs, each at its position modulo that length.
+    # Unlike a shift register, such a ring can be read by several programs while one of them adds to it.
     inputs: Tensor
+    # float32 [slots, 2 * most drafts + 1, channels + 2 * heads]: a ring of what each position does to the state. Drafts
+    # never reach `states` in their own step. The next step applies those that were accepted, from here.
+    journal: Tensor | None = None
 
 
 class Slots(NamedTuple):
@@ -51,10 +55,16 @@ class RecurrentBatch:
     # and slot. The last save is at the span's end, and an unused entry has none.
     longer: Tensor
     chunks: Tensor  # [chunks]: its span's index in `longer`, or -1 if it is unused.
+    # With speculation. Its `ahead` is also how many accepted drafts a sequence's state has yet to take in.
+    shift: Shift | None = None
 
     @property
     def decode_rows(self) -> int:
         return self.singles.shape[0]
+
+
+def shift_recurrent(batch: RecurrentBatch, shift: Shift) -> RecurrentBatch:
+    return replace(batch, shift=shift)
 
 
 def recurrent_tables(spans: Sequence[Span], room: Room) -> dict[str, np.ndarray]:

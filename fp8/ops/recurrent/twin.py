@@ -51,33 +51,60 @@ def _read(
 
     read = projected.new_zeros(len(projected), heads, value_size)
     row = 0
-    for span in batch.spans:
+    for span, behind in _rounds(batch):
         rows = slice(row, row + span.length)
-        mixed = _convolve(inputs[rows], weights.convolution, cache.inputs, span)
+        row = rows.stop
+        slots = Slots.of(span)
+        saves = dict(slots.snapshots) | {span.start + span.length: slots.target}
+        if behind is not None:
+            saves = dict.fromkeys(range(span.start + 1, span.start + span.length + 1), slots.target)
+        mixed = _convolve(inputs[rows], weights.convolution, cache.inputs, span, saves)
         if weights.convolution_bias is not None:
             mixed += weights.convolution_bias
-        read[rows] = _scan(silu(mixed), strengths[rows], decays[rows], weights, cache.states, span)
-        row = rows.stop
+        entries = (silu(mixed), strengths[rows], decays[rows])
+        if behind is not None and cache.journal is not None:
+            journal = cache.journal[slots.target]
+            places = torch.arange(span.start - behind, span.start + span.length) % len(journal)
+            journal[places[behind:]] = torch.cat(entries, 1)
+            entries = (journal[places, : -2 * heads], journal[places, -2 * heads : -heads], journal[places, -heads:])
+            saves = {span.start + 1: slots.target}
+            span = Span(span.start - behind, len(places), span.pages)
+        read[rows] = _scan(*entries, weights, cache.states, span, saves)[behind:]
     return read, gates
 
 
-def _saves(span: Span) -> dict[int, int]:
-    slots = Slots.of(span)
-    return dict(slots.snapshots) | {span.start + span.length: slots.target}
+def _rounds(batch: RecurrentBatch) -> list[tuple[Span, int | None]]:
+    """With speculation, a token and its drafts are one span, whose state is so many accepted drafts behind."""
+    rounds: list[tuple[Span, int | None]] = []
+    for row, span in enumerate(batch.spans):
+        if batch.shift is None or batch.shift.depths is None or span.length > 1:
+            rounds.append((span, None))
+        elif depth := int(batch.shift.depths[row]):
+            rounds[-1] = (rounds[-1][0]._replace(length=depth + 1), rounds[-1][1])
+        else:
+            behind = int(batch.shift.ahead[row])
+            rounds.append((span._replace(start=span.start + behind), behind))
+    return rounds
 
 
-def _convolve(inputs: Tensor, taps: Tensor, rings: Tensor, span: Span) -> Tensor:
-    width = len(taps)
+def _convolve(inputs: Tensor, taps: Tensor, rings: Tensor, span: Span, saves: dict[int, int]) -> Tensor:
+    width, length = len(taps), rings.shape[1]
     earlier = torch.arange(span.start + 1 - width, span.start, device=inputs.device)
-    held = torch.where(earlier[:, None] >= 0, rings[Slots.of(span).source, earlier % width], 0)
+    held = torch.where(earlier[:, None] >= 0, rings[Slots.of(span).source, earlier % length], 0)
     padded = torch.cat((held, inputs))
-    for end, slot in _saves(span).items():
-        rings[slot, (earlier + end - span.start) % width] = padded[end - span.start :][: width - 1]
+    for end, slot in saves.items():
+        rings[slot, (earlier + end - span.start) % length] = padded[end - span.start :][: width - 1]
     return (padded.float().unfold(0, width, 1) * taps.T).sum(2)
 
 
 def _scan(
-    mixed: Tensor, strengths: Tensor, decays: Tensor, weights: RecurrentWeights, states: Tensor, span: Span
+    mixed: Tensor,
+    strengths: Tensor,
+    decays: Tensor,
+    weights: RecurrentWeights,
+    states: Tensor,
+    span: Span,
+    saves: dict[int, int],
 ) -> Tensor:
     _, heads, key_size, value_size = states.shape
     key_heads = weights.key_heads
@@ -87,7 +114,6 @@ def _scan(
     queries, keys = paired.repeat_interleave(heads // key_heads, 2).unbind(1)
     values = mixed[:, 2 * key_heads * key_size :].unflatten(1, (heads, 1, value_size))
     state = states[Slots.of(span).source].float() if span.start else mixed.new_zeros(states.shape[1:])
-    saves = _saves(span)
     read = []
     for token, (query, key, value) in enumerate(zip(queries, keys, values, strict=True)):
         state = state * decays[token, :, None, None]

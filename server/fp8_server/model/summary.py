@@ -193,8 +193,18 @@ def render(summary: dict[str, Any]) -> str:
     if summary["least_memory_bytes"] > summary["weight_bytes"]:
         weights += f" (at least {format_bytes(summary['least_memory_bytes'])} once widened)"
     rows.append(("Memory", f"{weights}, and {per_token} for each cached token"))
+    if drafter := summary.get("drafter"):
+        rows += _drafter_rows(drafter)
     rows += [("Warning", warning) for warning in summary["warnings"]]
     return "\n".join(_row(label, text) for label, text in rows)
+
+
+def _drafter_rows(drafter: dict[str, Any]) -> list[tuple[str, str]]:
+    if drafter["model"] is None:
+        return [("Drafter", drafter["kind"])]
+    counts = f"{len(drafter['fp8_layers'])} linear layers in FP8 and {len(drafter['unquantized_layers'])} others"
+    text = f"{drafter['kind']} from {drafter['model']}: {counts}, {format_bytes(drafter['weight_bytes'])}"
+    return [("Drafter", text), *(("Warning", f"The drafter: {warning}") for warning in drafter["warnings"])]
 
 
 def _row(label: str, text: str) -> str:

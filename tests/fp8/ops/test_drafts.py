@@ -1,15 +1,23 @@
 """The kernels that serve speculation."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
+from checkpoints import relative_error
+from fp8.numbers.rounding import real_values
 from fp8.ops.attention import shift_kernel
 from fp8.ops.attention.kv_cache import PAGE_SIZE
-from fp8.ops.attention.shift import shift_attention_torch
+from fp8.ops.attention.shift import Shift, shift_attention_torch
 from fp8.ops.lookup import LONGEST_MATCH, kernel, look_up_torch
+from fp8.ops.recurrent import kernel as recurrent_kernel
+from fp8.ops.recurrent import twin
+from fp8.ops.recurrent.state import RecurrentCache, Slots
+from numerics import KERNEL_DTYPE
 from paged import batch_of, scattered_spans
+from recurrent import MambaNet, Net
 
 
 @pytest.mark.parametrize("shift", [shift_kernel.shift_attention, shift_attention_torch])
@@ -56,3 +64,44 @@ def test_lookup_continues_the_longest_and_latest_match(device, look_up):
     guesses = look_up(history.to(device), batch_of(spans, 2, device, padding=1), newest.to(device), 5)
 
     assert guesses.tolist() == [*(guess(text, 5) for text in texts), [0] * 5]
+
+
+@pytest.mark.parametrize("recur", [recurrent_kernel.recur, twin.recur])
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        (Net, (1, 1, 24, 16)),
+        pytest.param(Net, (2, 4, 128, 128), marks=pytest.mark.slow),
+        pytest.param(MambaNet, (2, 4, 16, 40), marks=pytest.mark.slow),
+    ],
+)
+def test_rejected_drafts_leave_no_trace_in_a_recurrent_state(device, recur, kind, sizes):
+    net = kind(device, *sizes)
+
+    def run(recur, cache, step, ahead=(), depths=(), padding=0):
+        batch, _ = net.batch(
+            [(0, start - more, *rest) for (_, start, *rest), more in zip(step, ahead or [0], strict=True)], padding
+        )
+        if depths:
+            tables = (
+                torch.tensor([*each, *[0] * padding], dtype=torch.int32, device=device) for each in (ahead, depths)
+            )
+            batch = replace(batch, shift=Shift(*tables))
+        return real_values(recur(*net.inputs(step, padding), net.weights, net.norm, cache, batch, None))
+
+    wanted = run(twin.recur, net.poisoned_cache(torch.float32), [(0, 0, 20, Slots(0, 0))])
+    states, rings, _ = net.poisoned_cache(KERNEL_DTYPE)
+    slots, width, channels = rings.shape
+    journal = states.new_full((slots, 7, channels + 2 * sizes[1]), torch.nan)
+    cache = RecurrentCache(states, rings.new_full((slots, width + 3, channels), torch.nan), journal)
+    run(recur, cache, [(0, 0, 2, Slots(1, 1))])
+    position, behind, slots = 2, 0, Slots(1, 2)
+    for drafts, accepted in ((3, 3), (3, 1), (1, 0), (2, 2), (0, 0)):
+        # Another sequence's inputs stand for wrong drafts.
+        step = [(int(depth > accepted), position + depth, 1, slots) for depth in range(drafts + 1)]
+
+        actual = run(recur, cache, step, [behind] * len(step), range(len(step)), padding=drafts % 2)
+
+        # About eight roundings to bfloat16 lie between the inputs and the result, at 0.0017 each.
+        assert relative_error(actual[: accepted + 1], wanted[position : position + accepted + 1]) < 0.008
+        position, behind, slots = position + accepted + 1, accepted, Slots(2, 2)

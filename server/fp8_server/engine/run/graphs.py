@@ -15,7 +15,9 @@ Tables = Mapping[str, np.ndarray]
 class Graphs:
     """What a graph returns is valid until the next replay of any of them."""
 
-    def __init__(self, device: torch.device, steps: Mapping[Hashable, tuple[Tables, Callable[..., Any]]], spare: int):
+    def __init__(
+        self, device: torch.device, steps: Mapping[Any, tuple[Tables, Callable[..., Any]]], spare: int
+    ) -> None:
         """Record each function on its tables. Later the last of those may grow by `spare` entries."""
         size = max(sum(table.size + 4 for table in tables.values()) for tables, _ in steps.values()) + spare
         self._inputs = torch.empty(size, dtype=torch.int32, device=device)

@@ -133,6 +133,12 @@ class AttentionModule:
         attended = real_values(attend(queries, cache, batch, None))
         return self._output.multiply(gate_heads(attended, qkv, self._gates, self._output.rounding))
 
+    def append(self, x: Input, step: StepState) -> None:
+        """Only write keys and values. It is for drafters, which have all their heads on one rank."""
+        qkv = self._qkv.multiply(x.rounded(self._qkv.rounding))
+        cache = step.caches[self._cache_name]
+        rope_append(qkv, self._rotary, self._norms, cache, step.batches[self._kind], self._layout)
+
     def _place_gates(self, gate: OutputGate, size: int) -> Gates:
         if gate.module is None:
             return Gates(gate.function, size, first=size, stride=2 * size)

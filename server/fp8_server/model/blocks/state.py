@@ -23,6 +23,7 @@ class Storage(NamedTuple):
     dtype: torch.dtype
     fp8: bool = False
     shard: Shard = Shard()
+    drafts: int = 0  # The most that a step verifies for one sequence.
 
 
 class State(Protocol):
@@ -130,14 +131,18 @@ class RecurrentState:
         return 2  # A span names two slots.
 
     def unit_bytes(self, storage: Storage, has_scales: bool) -> int:
-        return sum(tensor.nbytes for tensor in self.allocate(1, storage._replace(device=torch.device("meta")), None))
+        slot = self.allocate(1, storage._replace(device=torch.device("meta")), None)
+        return sum(tensor.nbytes for tensor in slot if tensor is not None)
 
     def allocate(self, units: int, storage: Storage, scales: KvScales | None) -> RecurrentCache:
         heads = len(self.heads.units_of(storage.shard))
         channels = sum(len(each.features_of(storage.shard)) for each in self.channels)
+        device, drafts = storage.device, storage.drafts
+        journal_shape = (units, 2 * drafts + 1, channels + 2 * heads)
         return RecurrentCache(
-            torch.empty((units, heads, self.key_size, self.heads.width), dtype=self.dtype, device=storage.device),
-            torch.empty((units, self.convolution_width, channels), dtype=storage.dtype, device=storage.device),
+            torch.empty((units, heads, self.key_size, self.heads.width), dtype=self.dtype, device=device),
+            torch.empty((units, self.convolution_width + drafts, channels), dtype=storage.dtype, device=device),
+            torch.empty(journal_shape, dtype=torch.float32, device=device) if drafts else None,
         )
 
     def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
