@@ -76,6 +76,6 @@ def _covers(entry: str, module: str) -> bool:
     if entry.startswith("re:"):
         return regex(entry).match(module) is not None
     # A list written for a multimodal parent names the same layers under another prefix.
-    entry = entry.replace("language_model.", "")
+    entry, module = (name.replace("language_model.", "") for name in (entry, module))
     # Whole path components only: `mlp.gate` is not `mlp.gate_proj`, nor `layers.1` `layers.10`.
     return fnmatchcase(module, entry) if "*" in entry else f".{entry}." in f".{module}."

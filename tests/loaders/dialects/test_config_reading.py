@@ -45,6 +45,13 @@ def test_a_target_finds_a_multimodal_models_layer_under_either_prefix():
     assert dialect.scheme_of("language_model.model.layers.1.mlp.up_proj") is None
 
 
+def test_a_glob_that_leaves_layers_out_may_name_the_multimodal_parent():
+    dialect = Dialect("", ignore=("language_model.backbone.layers.4.mixer*",))
+
+    assert dialect.ignores("language_model.backbone.layers.4.mixer.in_proj")
+    assert not dialect.ignores("language_model.backbone.layers.41.mixer.in_proj")
+
+
 @pytest.mark.parametrize("size", [{"group_size": 32}, {"config_groups": {"group_0": {"weights": {"group_size": 32}}}}])
 def test_modelopts_group_size_is_the_side_of_its_blocks(tmp_path, size):
     draft = Draft()
