@@ -22,12 +22,13 @@ SCHEMES = {
     "dynamic-one-weight-scale": ("tensor", {"activations": "row"}),
     "dynamic-one-input-scale": ("row", {"activations": "tensor"}),
     "block": ((128, 128), {"activations": (1, 128)}),
+    "groups-of-32": ((1, 32), {"activations": (1, 32)}),
     "odd-block": ((48, 120), {"activations": (2, 80)}),
     "block-per-token": ((64, 128), {"activations": "row"}),
     "weight-only": ("row", {"activations": None}),
     "block-weight-only": ((128, 128), {"activations": None}),
 }
-TRITON_OR_REFERENCE = {"odd-block", "block-per-token", "weight-only", "block-weight-only"}
+TRITON_OR_REFERENCE = {"groups-of-32", "odd-block", "block-per-token", "weight-only", "block-weight-only"}
 OPERATORS = {"fbgemm": "fbgemm.f8f8bf16", "scaled-mm": "aten._scaled_mm", "triton": "triton"}
 # Rounding a result to bfloat16 costs 0.0017, which a backend may do twice; Hopper's FP8 sums add 0.0005.
 LIMIT = 0.003

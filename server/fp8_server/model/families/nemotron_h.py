@@ -95,15 +95,15 @@ def _experts(config: ModelConfig, mlp: Mlp) -> Experts:
     )
 
 
-_DEFAULTS = {"max_position_embeddings": 4096, "layer_norm_epsilon": 1e-5, "num_key_value_heads": 8}
+_DEFAULTS: dict[str, object] = {"max_position_embeddings": 4096, "layer_norm_epsilon": 1e-5, "num_key_value_heads": 8}
 _DEFAULTS |= {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "use_conv_bias": True, "conv_kernel": 4}
 _DEFAULTS |= {"n_groups": 8, "mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128}
 _DEFAULTS |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1, "topk_group": 1}
 _DEFAULTS |= {"moe_intermediate_size": 7688, "moe_shared_expert_intermediate_size": 7688}
 # These set up training or other programs' kernels, or repeat what the keys above say.
-_IGNORED = ("chunk_size", "expand", "norm_eps", "rms_norm_eps", "num_logits_to_keep", "use_mamba_kernels")
+_IGNORED: tuple[str, ...] = ("chunk_size", "expand", "norm_eps", "rms_norm_eps", "num_logits_to_keep")
 _IGNORED += ("time_step_floor", "time_step_min", "time_step_max", "time_step_rank", "rescale_prenorm_residual")
-_IGNORED += ("residual_in_fp32", "mamba_proj_bias", "moe_shared_expert_overlap", "hidden_act")
+_IGNORED += ("residual_in_fp32", "mamba_proj_bias", "moe_shared_expert_overlap", "use_mamba_kernels")
 _OMNI = Wrapper(
     "NemotronH_Omni_Reasoning_V3",
     "nemotron_h",
