@@ -2,7 +2,9 @@
 
 from copy import deepcopy
 
-from transformers import AutoConfig, AutoModelForImageTextToText
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from exports import GROUPED, SPARSE, random_model, randomized
 
@@ -79,6 +81,8 @@ MODELS = {
     "nemotron-3": ("nemotron_h", _NEMOTRON_3),
     "nemotron-3-latent": ("nemotron_h", _NEMOTRON_3 | _BIASES | {"moe_latent_size": 48}),
     "nemotron-3-omni": ("nemotron_h_omni", _NEMOTRON_3 | {"moe_shared_expert_intermediate_size": 32}),
+    # For each layer: KV heads, ffn_mult, and the MLP's width that this stands for.
+    "nemotron-nas": ("nemotron-nas", [(2, 1.3125, 256), (None, 6.5, 512), (None, None, None), (4, None, None)]),
     "qwen2.5-vl": ("qwen2_5_vl", _mrope(2, 3, 3)),
     "qwen3-vl": ("qwen3_vl", _mrope(4, 6, 6, mrope_interleaved=True) | {"head_dim": 32}),
     "qwen3-vl-moe": ("qwen3_vl_moe", SPARSE | _mrope(2, 3, 3) | {"moe_intermediate_size": 48}),
@@ -87,7 +91,43 @@ MODELS = {
 
 def small_model(name):
     model_type, settings = deepcopy(MODELS[name])
+    if model_type == DeciLMConfig.model_type:
+        return randomized(_searched_llama(settings).eval())
     if model_type not in _WRAPPERS:
         return random_model(model_type, **_TEXT | settings)
     config = AutoConfig.for_model(model_type, text_config=_TEXT | settings, **deepcopy(_WRAPPERS[model_type]))
     return randomized(AutoModelForImageTextToText.from_config(config).eval())
+
+
+class DeciLMConfig(LlamaConfig):
+    model_type = "nemotron-nas"
+
+
+class DeciLMForCausalLM(LlamaForCausalLM):
+    """transformers has no such class, so this oracle is put together from its Llama blocks."""
+
+
+class _Removed(torch.nn.Module):
+    def forward(self, hidden_states, **attention_arguments):
+        zeros = torch.zeros_like(hidden_states)
+        return (zeros, None) if attention_arguments else zeros
+
+
+def _searched_llama(layers):
+    blocks = [
+        {
+            "attention": {"no_op": not kv_heads, "n_heads_in_group": kv_heads and 4 // kv_heads, "window_length": None},
+            "ffn": {"no_op": not width, "ffn_mult": multiplier, "replace_with_linear": False},
+        }
+        for kv_heads, multiplier, width in layers
+    ]
+    sizes = _TEXT | {"num_hidden_layers": len(layers), "use_cache": False}
+    model = DeciLMForCausalLM(DeciLMConfig(**sizes, block_configs=blocks))
+    for index, (kv_heads, _, width) in enumerate(layers):
+        own = sizes | {"num_key_value_heads": kv_heads or 1, "intermediate_size": width or 1}
+        layer = model.model.layers[index] = LlamaDecoderLayer(LlamaConfig(**own, attn_implementation="sdpa"), index)
+        if not kv_heads:
+            layer.input_layernorm, layer.self_attn = torch.nn.Identity(), _Removed()
+        if not width:
+            layer.post_attention_layernorm, layer.mlp = torch.nn.Identity(), _Removed()
+    return model

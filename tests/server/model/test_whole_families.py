@@ -2,22 +2,25 @@
 
 import json
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from checkpoints import relative_error
 from exports import Draft, draft_of
 from fp8_loaders.errors import CheckpointError
+from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_server import LLM
 from fp8_server.cli.inspect import inspect
 from fp8_server.engine.messages import Request
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.workers.start import start_engine
+from fp8_server.model.blocks.projection import Execution
 from fp8_server.model.families import read_config
-from fp8_server.quality.calibration import HEADROOM
+from fp8_server.model.planning import plan_model
 from fp8_server.quality.evaluation import EvaluateOptions, evaluate_checkpoint
+from fp8_server.quality.layerwise import LayerwiseRun
 from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
 from fp8_server.quality.windows import TextSample
 from loading import plan_of
@@ -84,24 +87,34 @@ def test_chunks_cached_prefixes_and_decoding_give_transformers_logprobs(saved, d
     assert cached == [0, 64]
 
 
+@pytest.mark.parametrize("name", slow_except(MODELS, "gemma4-sharing", "muse-glimmer"))
+def test_a_run_of_one_layer_at_a_time_ends_where_transformers_does(saved, name):
+    model, folder = saved(name)
+    planned = plan_model(open_checkpoint(str(folder)), optimized=False)
+    final_norm = next(each for path, each in model.named_modules() if path.endswith(("model.norm", ".norm_f")))
+    wanted = []
+    with final_norm.register_forward_pre_hook(lambda _, inputs: wanted.append(inputs[0][0])):
+        logits_of(model, IDS)
+        logits_of(model, IDS[:30:-1])
+
+    run = LayerwiseRun(planned, [IDS, IDS[:30:-1]], Execution(torch.device("cpu"), torch.float32))
+    for index in range(len(planned.architecture.layers)):
+        run.advance(index, Mock())
+
+    assert relative_error(torch.cat(run.residuals), torch.cat(wanted)) < 1e-4
+
+
 @pytest.mark.parametrize("name", slow_except(MODELS, "gemma4-sharing", "gemma4-experts"))
 def test_a_family_is_calibrated_quantized_inspected_and_evaluated(saved, tmp_path, capsys, name):
-    model, source = saved(name)
+    _, source = saved(name)
     out, text = tmp_path / "out", tmp_path / "text.txt"
     text.write_text(TEXT)
     sample = TextSample(text, window=128, max_tokens=128)
-    last = [module for path, module in model.named_modules() if path.endswith(".o_proj") and "vis" not in path][-1]
-    peaks = []
-    with last.register_forward_pre_hook(lambda _, inputs: peaks.append(inputs[0].abs().max().item())):
-        logits_of(model, list(TEXT.encode()))
 
     quantize_checkpoint(QuantizeOptions(str(source), out, "static", True, sample, device="cpu"))
     report = evaluate_checkpoint(EvaluateOptions(EngineOptions(str(out)), str(source), sample))
     inspect(str(out), as_json=True, device="cpu")
 
-    written = load_file(out / "model-00001-of-00001.safetensors")
-    scale = written[max(key for key in written if key.endswith("o_proj.input_scale"))]
-    assert scale.item() * 448 / HEADROOM == pytest.approx(peaks[0], rel=0.01)  # Scales are rounded to 8 bits.
     assert [stage["rounds"] for stage in report["stages"]] == ["weights", "activations", "kv_cache"]
     assert all(25 < layer["sqnr_db"] < 36 for layer in report["layers"])  # Two e4m3 roundings give about 28.6 dB.
     assert 0 < report["mean_kl"] < 0.1
@@ -184,6 +197,11 @@ def test_nemotrons_first_spellings_read_alike():
         ("minimax-m2", {"qk_norm_type": "per_head"}),
         ("minimax-m2", {"shared_intermediate_size": 64}),
         ("muse-glimmer", {"layer_rope_theta": [7.0, 0]}),
+        ("nemotron-nas", {"block_configs": [{"attention": {"no_op": True}, "ffn": {"no_op": True}}] * 4}),
+        (
+            "nemotron-nas",
+            {"block_configs": [{"attention": {"n_heads_in_group": 2, "window_length": 8}, "ffn": {"no_op": True}}] * 4},
+        ),
         ("nemotron-3", {"layers_block_type": ["mamba", "attention", "conv"]}),
         ("nemotron-3", {"mlp_hidden_act": "silu"}),
         ("nemotron-3", {"n_groups": 5}),

@@ -22,7 +22,6 @@ MISSING_BLOCKS = MappingProxyType(
         "Mamba-1": r"(falcon_)?mamba|mamba_dt_rank",
         "gated short convolutions": r"conv_L_cache",
         "several residual streams": r"hc_mult|altup_num_inputs",
-        "layers that each have their own sizes": r"block_configs",
         "routing by token id": r"num_hash_layers",
         "routing weights on the experts' inputs": r"llama4(_text)?|moe_apply_router_weight_on_input",
         "a clamped SwiGLU": r".*swiglu_limit.*",
