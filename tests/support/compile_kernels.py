@@ -81,6 +81,7 @@ def products_and_rows():
         ("row", E4M3, {"scale_upper_bound": 1200}, (1, 200)),
         ("tensor", E4M3, {"input_scale": 0.5}, (1,)),
         ((128, 128), E4M3, block, (1, 200)),
+        ((1, 32), E4M3, block | {"activations": (1, 32)}, (1,)),
         ("row", E4M3, {"activations": None}, (64, 200)),
         ("row", FNUZ, {}, (64,)),
         ("row", E5M2, {}, (1,)),

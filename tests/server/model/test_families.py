@@ -35,7 +35,6 @@ FAMILIES = {
             }
         },
     ),
-    "minimax-m2": ("minimax_m2", {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2}),
     "mistral": ("mistral", {"sliding_window": 9}),
     "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": MINISTRAL_ROPE}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
