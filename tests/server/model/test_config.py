@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from fp8_loaders.errors import CheckpointError, Problems
 from fp8_server.model.blocks.rope import Rope, Scaling
 from fp8_server.model.families import FAMILIES, WRAPPERS, read_config
-from fp8_server.model.families.config import ModelConfig
+from fp8_server.model.families.reading.config import ModelConfig
 from fp8_server.model.placement import resolve_device, resolve_dtype
 
 SMALL = {

@@ -26,10 +26,10 @@ from fp8_server.model.families import (
     qwen3_5,
     qwen_vl,
 )
-from fp8_server.model.families.common import overridden
-from fp8_server.model.families.config import Family, ModelConfig, Wrapper
-from fp8_server.model.families.keys import account_for_keys, describes_media
-from fp8_server.model.families.unknown import unknown_family
+from fp8_server.model.families.reading.common import overridden
+from fp8_server.model.families.reading.config import Family, ModelConfig, Wrapper
+from fp8_server.model.families.reading.keys import account_for_keys, describes_media
+from fp8_server.model.families.reading.unknown import unknown_family
 
 _MODULES = (
     deepseek,

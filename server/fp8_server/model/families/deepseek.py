@@ -6,11 +6,11 @@ from dataclasses import replace
 from fp8.ops.rope import Pairing
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.latent import LatentAttention
-from fp8_server.model.families.common import layer_count, read_norm, transformer
-from fp8_server.model.families.config import Family, ModelConfig
-from fp8_server.model.families.experts import after_dense_layers, read_experts
-from fp8_server.model.families.latent import read_latent_attention, read_pairing, with_indexer
-from fp8_server.model.families.rope import optional_number, rope_section
+from fp8_server.model.families.reading.common import layer_count, read_norm, transformer
+from fp8_server.model.families.reading.config import Family, ModelConfig
+from fp8_server.model.families.reading.experts import after_dense_layers, read_experts
+from fp8_server.model.families.reading.latent import read_latent_attention, read_pairing, with_indexer
+from fp8_server.model.families.reading.rope import optional_number, rope_section
 
 
 def deepseek_v3(config: ModelConfig) -> Architecture:

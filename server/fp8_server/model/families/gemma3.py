@@ -10,7 +10,7 @@ from fp8_server.model.blocks.embeddings import LayerEmbeddings, Stem
 from fp8_server.model.blocks.mlp import Mlp
 from fp8_server.model.blocks.norms import RmsNorm
 from fp8_server.model.blocks.rope import Rope
-from fp8_server.model.families.common import (
+from fp8_server.model.families.reading.common import (
     decoder,
     layer_count,
     overridden,
@@ -20,8 +20,8 @@ from fp8_server.model.families.common import (
     sandwich,
     with_biases,
 )
-from fp8_server.model.families.config import Family, ModelConfig, Wrapper
-from fp8_server.model.families.rope import OTHER_MODELS, optional_number
+from fp8_server.model.families.reading.config import Family, ModelConfig, Wrapper
+from fp8_server.model.families.reading.rope import OTHER_MODELS, optional_number
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 

@@ -9,7 +9,8 @@ from fp8_server.model.blocks.attention import Attention
 from fp8_server.model.blocks.base import Block
 from fp8_server.model.blocks.embeddings import LayerEmbeddings, LayerInput
 from fp8_server.model.blocks.experts_beside_mlp import ExpertsBesideMlp
-from fp8_server.model.families.common import (
+from fp8_server.model.families.gemma3 import DEFAULTS, FULL, SLIDING, gemma_decoder, read_gelu_mlp
+from fp8_server.model.families.reading.common import (
     MOST_EXPERTS,
     layer_count,
     overridden,
@@ -19,8 +20,7 @@ from fp8_server.model.families.common import (
     sandwich,
     with_biases,
 )
-from fp8_server.model.families.config import Family, ModelConfig, Wrapper
-from fp8_server.model.families.gemma3 import DEFAULTS, FULL, SLIDING, gemma_decoder, read_gelu_mlp
+from fp8_server.model.families.reading.config import Family, ModelConfig, Wrapper
 
 
 def gemma4(config: ModelConfig) -> Architecture:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from fp8_server.model.architecture import Architecture
-from fp8_server.model.families.common import read_attention, read_norm, transformer
-from fp8_server.model.families.config import Family, ModelConfig
-from fp8_server.model.families.experts import after_dense_layers, read_experts
+from fp8_server.model.families.reading.common import read_attention, read_norm, transformer
+from fp8_server.model.families.reading.config import Family, ModelConfig
+from fp8_server.model.families.reading.experts import after_dense_layers, read_experts
 
 
 def glm4_moe(config: ModelConfig) -> Architecture:

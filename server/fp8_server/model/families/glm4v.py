@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from fp8.ops.rope import Pairing
 from fp8_server.model.architecture import After, Architecture, Branch
-from fp8_server.model.families.common import decoder, layer_count, read_attention, read_mlp, read_norm
-from fp8_server.model.families.config import Family, ModelConfig, Wrapper
 from fp8_server.model.families.glm4_moe import DEFAULTS, glm4_moe
-from fp8_server.model.families.rope import skip_mrope
+from fp8_server.model.families.reading.common import decoder, layer_count, read_attention, read_mlp, read_norm
+from fp8_server.model.families.reading.config import Family, ModelConfig, Wrapper
+from fp8_server.model.families.reading.rope import skip_mrope
 
 
 def glm4v(config: ModelConfig) -> Architecture:

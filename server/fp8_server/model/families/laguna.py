@@ -8,7 +8,7 @@ from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.attention import Attention, OutputGate
 from fp8_server.model.blocks.experts import Experts, SharedExpert
 from fp8_server.model.blocks.mlp import Mlp
-from fp8_server.model.families.common import (
+from fp8_server.model.families.reading.common import (
     MOST_EXPERTS,
     each_layer,
     layer_count,
@@ -20,8 +20,8 @@ from fp8_server.model.families.common import (
     transformer,
     with_biases,
 )
-from fp8_server.model.families.config import Family, ModelConfig
-from fp8_server.model.families.experts import after_dense_layers
+from fp8_server.model.families.reading.config import Family, ModelConfig
+from fp8_server.model.families.reading.experts import after_dense_layers
 
 _PER_HEAD = (True, "per-head", "per_head")
 _PER_FEATURE = ("per-element", "per_element")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fp8_server.model.architecture import Architecture
-from fp8_server.model.families.common import (
+from fp8_server.model.families.reading.common import (
     read_attention,
     read_mlp,
     read_norm,
@@ -11,7 +11,7 @@ from fp8_server.model.families.common import (
     with_biases,
     with_windows,
 )
-from fp8_server.model.families.config import Family, ModelConfig
+from fp8_server.model.families.reading.config import Family, ModelConfig
 
 
 def llama(config: ModelConfig) -> Architecture:

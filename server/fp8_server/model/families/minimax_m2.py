@@ -5,7 +5,8 @@ from dataclasses import replace
 from fp8.ops.routing import RoutingRule
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.experts import Experts
-from fp8_server.model.families.common import (
+from fp8_server.model.families.mistral import MIXTRAL_NAMES
+from fp8_server.model.families.reading.common import (
     MOST_EXPERTS,
     layer_count,
     read_attention,
@@ -13,8 +14,7 @@ from fp8_server.model.families.common import (
     require_silu,
     transformer,
 )
-from fp8_server.model.families.config import Family, ModelConfig
-from fp8_server.model.families.mistral import MIXTRAL_NAMES
+from fp8_server.model.families.reading.config import Family, ModelConfig
 
 
 def minimax_m2(config: ModelConfig) -> Architecture:

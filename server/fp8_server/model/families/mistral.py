@@ -5,7 +5,7 @@ from dataclasses import replace
 from fp8.ops.routing import RoutingRule
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.experts import Experts
-from fp8_server.model.families.common import (
+from fp8_server.model.families.reading.common import (
     MOST_EXPERTS,
     read_attention,
     read_mlp,
@@ -15,7 +15,7 @@ from fp8_server.model.families.common import (
     transformer,
     with_windows,
 )
-from fp8_server.model.families.config import Family, ModelConfig
+from fp8_server.model.families.reading.config import Family, ModelConfig
 
 # Exporters write Mixtral's modules under any mix of its first names and those that transformers now uses inside.
 MIXTRAL_NAMES = {

@@ -7,7 +7,7 @@ from fp8_server.model.blocks.attention import Attention, OutputGate
 from fp8_server.model.blocks.embeddings import Stem
 from fp8_server.model.blocks.mlp import Mlp
 from fp8_server.model.blocks.norms import RmsNorm
-from fp8_server.model.families.common import (
+from fp8_server.model.families.reading.common import (
     decoder,
     each_layer,
     layer_count,
@@ -18,7 +18,7 @@ from fp8_server.model.families.common import (
     sandwich,
     with_biases,
 )
-from fp8_server.model.families.config import Family, ModelConfig, Wrapper
+from fp8_server.model.families.reading.config import Family, ModelConfig, Wrapper
 
 
 def muse_glimmer(config: ModelConfig) -> Architecture:

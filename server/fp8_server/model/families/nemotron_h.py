@@ -9,9 +9,9 @@ from fp8_server.model.blocks.experts import Experts, LatentSpace, SharedExpert
 from fp8_server.model.blocks.mamba import Mamba
 from fp8_server.model.blocks.mlp import Mlp
 from fp8_server.model.blocks.norms import RmsNorm
-from fp8_server.model.families.common import MOST_LAYERS, decoder, read_attention, read_state_dtype
-from fp8_server.model.families.config import Family, ModelConfig, Wrapper
-from fp8_server.model.families.experts import read_routing
+from fp8_server.model.families.reading.common import MOST_LAYERS, decoder, read_attention, read_state_dtype
+from fp8_server.model.families.reading.config import Family, ModelConfig, Wrapper
+from fp8_server.model.families.reading.experts import read_routing
 
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
 _LONGEST_STEP = 1e20  # Configs spell "no limit" as infinity, or as some larger number than this.

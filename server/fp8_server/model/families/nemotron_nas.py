@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fp8_server.model.architecture import Architecture, Branch
 from fp8_server.model.blocks.mlp import Mlp
-from fp8_server.model.families.common import (
+from fp8_server.model.families.reading.common import (
     decoder,
     each_layer,
     overridden,
@@ -14,7 +14,7 @@ from fp8_server.model.families.common import (
     require_silu,
     with_biases,
 )
-from fp8_server.model.families.config import Family, ModelConfig
+from fp8_server.model.families.reading.config import Family, ModelConfig
 
 _INNER_MULTIPLE = 256
 

@@ -7,7 +7,7 @@ from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.attention import Attention
 from fp8_server.model.blocks.base import Block
 from fp8_server.model.blocks.experts import Experts, SharedExpert
-from fp8_server.model.families.common import (
+from fp8_server.model.families.reading.common import (
     MOST_EXPERTS,
     layer_count,
     read_attention,
@@ -19,7 +19,7 @@ from fp8_server.model.families.common import (
     with_biases,
     with_windows,
 )
-from fp8_server.model.families.config import Family, ModelConfig
+from fp8_server.model.families.reading.config import Family, ModelConfig
 
 
 def qwen2(config: ModelConfig) -> Architecture:

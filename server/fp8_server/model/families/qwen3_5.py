@@ -9,7 +9,8 @@ from fp8_server.model.blocks.base import Block
 from fp8_server.model.blocks.delta_net import GatedDeltaNet
 from fp8_server.model.blocks.experts import SharedExpert
 from fp8_server.model.blocks.mlp import Mlp
-from fp8_server.model.families.common import (
+from fp8_server.model.families.qwen import read_sparse_mlps
+from fp8_server.model.families.reading.common import (
     layer_count,
     read_attention,
     read_layer_types,
@@ -19,9 +20,8 @@ from fp8_server.model.families.common import (
     transformer,
     with_biases,
 )
-from fp8_server.model.families.config import Family, ModelConfig, Wrapper
-from fp8_server.model.families.qwen import read_sparse_mlps
-from fp8_server.model.families.rope import skip_mrope
+from fp8_server.model.families.reading.config import Family, ModelConfig, Wrapper
+from fp8_server.model.families.reading.rope import skip_mrope
 
 
 def qwen3_5(config: ModelConfig) -> Architecture:

@@ -1,9 +1,9 @@
 """The text of Qwen2.5-VL and Qwen3-VL, which computes as Qwen2.5 and Qwen3 do."""
 
 from fp8_server.model.architecture import Architecture
-from fp8_server.model.families.config import Family, ModelConfig, Wrapper
 from fp8_server.model.families.qwen import qwen2, qwen3, qwen3_moe
-from fp8_server.model.families.rope import skip_mrope
+from fp8_server.model.families.reading.config import Family, ModelConfig, Wrapper
+from fp8_server.model.families.reading.rope import skip_mrope
 
 
 def qwen2_5_vl(config: ModelConfig) -> Architecture:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fp8.ops.rope import Pairing
 from fp8_server.model.blocks.rope import Rope, Scaling
-from fp8_server.model.families.config import ModelConfig
+from fp8_server.model.families.reading.config import ModelConfig
 
 OTHER_MODELS = "fp8_loaders.from_pretrained can load it into transformers."
 _TRAINED_LENGTH = "original_max_position_embeddings"

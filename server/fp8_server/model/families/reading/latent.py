@@ -7,9 +7,9 @@ from fp8.ops.rope import Pairing
 from fp8_server.model.blocks.latent import Indexer, LatentAttention
 from fp8_server.model.blocks.norms import RmsNorm
 from fp8_server.model.blocks.rope import Scaling
-from fp8_server.model.families.common import read_layer_types
-from fp8_server.model.families.config import ModelConfig
-from fp8_server.model.families.rope import optional_number, read_rope, rope_section
+from fp8_server.model.families.reading.common import read_layer_types
+from fp8_server.model.families.reading.config import ModelConfig
+from fp8_server.model.families.reading.rope import optional_number, read_rope, rope_section
 
 # Of the norms inside the block, whatever rms_norm_eps says.
 _INNER_EPS = 1e-6

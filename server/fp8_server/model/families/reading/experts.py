@@ -4,8 +4,8 @@ from fp8.ops.routing import RoutingRule
 from fp8_server.model.blocks.base import Block
 from fp8_server.model.blocks.experts import Experts, SharedExpert
 from fp8_server.model.blocks.mlp import Mlp
-from fp8_server.model.families.common import MOST_EXPERTS, layer_count, read_mlp, require_silu
-from fp8_server.model.families.config import ModelConfig
+from fp8_server.model.families.reading.common import MOST_EXPERTS, layer_count, read_mlp, require_silu
+from fp8_server.model.families.reading.config import ModelConfig
 
 
 def read_routing(config: ModelConfig, count_key: str = "n_routed_experts", *, sigmoid: bool = True) -> RoutingRule:

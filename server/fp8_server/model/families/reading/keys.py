@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from types import MappingProxyType
 
-from fp8_server.model.families.config import ModelConfig
+from fp8_server.model.families.reading.config import ModelConfig
 
 # Reason -> a regular expression for whole keys.
 HARMLESS = MappingProxyType(

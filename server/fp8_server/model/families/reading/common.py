@@ -10,8 +10,8 @@ from fp8_server.model.blocks.attention import LARGEST_HEAD_SIZE, Attention
 from fp8_server.model.blocks.base import Block
 from fp8_server.model.blocks.mlp import Mlp
 from fp8_server.model.blocks.norms import RmsNorm
-from fp8_server.model.families.config import ModelConfig
-from fp8_server.model.families.rope import OTHER_MODELS, read_context_length, read_rope
+from fp8_server.model.families.reading.config import ModelConfig
+from fp8_server.model.families.reading.rope import OTHER_MODELS, read_context_length, read_rope
 
 MOST_EXPERTS = 1024
 MOST_LAYERS = 4096

@@ -1,0 +1,1 @@
+"""What the families share: reading the parts of config.json that they spell alike, and accounting for the rest."""
