@@ -102,6 +102,20 @@ def test_thinking_that_is_omitted_still_reaches_the_next_turn(send, stream):
     assert "<think>\nHm, é.\n</think>" in prompt["text"] and "Error: No sky" in prompt["text"]
 
 
+def test_a_deferred_tool_is_shown_once_the_clients_search_has_found_it(send):
+    tools = [{"name": "search", "input_schema": {}}, TOOLS[0] | {"defer_loading": True}]
+    search = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "search", "input": {}}]}
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "1",
+        "content": [{"type": "tool_reference", "tool_name": "get_weather"}],
+    }
+    before = reported(send("report()", tools=tools))["text"]
+    after = reported(send("report()", search, {"role": "user", "content": [found]}, tools=tools))["text"]
+    assert "get_weather" not in before
+    assert "The weather." in after and "get_weather is available" in after
+
+
 def test_thinking_is_switched_and_capped_and_max_tokens_is_lowered_to_the_room(send):
     off = reported(send("report()", thinking={"type": "disabled"}, output_config={"effort": "high"}))
     capped = reported(send("report()", thinking={"type": "enabled", "budget_tokens": 7}))

@@ -7,11 +7,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from fp8_server.text.prompts.messages import Message, call_of
-from fp8_server.text.schema import Items, Schema, only_types, text_only
+from fp8_server.text.schema import Items, Schema, text_only
 from fp8_server.text.tools import ToolName
 
 _BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code's. Its hash changes, which would defeat the prefix cache.
 _CARRIED = "reasoning:"
+
+
+def _refuse_media(block: Any) -> Any:
+    if isinstance(block, dict) and block.get("type") in ("image", "document"):
+        raise text_only(f"Leave out the `{block['type']}` block")
+    return block
 
 
 class _Block(Schema):
@@ -22,15 +28,6 @@ class TextBlock(_Block):
     without_effect = ("citations", "parsed_output")
 
     type: Literal["text"]
-    text: str
-
-
-class PlainBlock(_Block):
-    """Where only text may stand."""
-
-    without_effect = ("citations",)
-
-    type: Annotated[str, only_types("text")]
     text: str
 
 
@@ -60,21 +57,29 @@ class ToolUseBlock(_Block):
     input: dict[str, Any]
 
 
+class ToolReference(_Block):
+    """What a client's own tool search has found."""
+
+    type: Literal["tool_reference"]
+    tool_name: ToolName
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is available now."
+
+
+ResultPart = Annotated[TextBlock | ToolReference, Field(discriminator="type"), BeforeValidator(_refuse_media)]
+
+
 class ToolResultBlock(_Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[PlainBlock] = ""
+    content: str | Items[ResultPart] = ""
     is_error: bool = False
 
     def message(self) -> Message:
         text = f"Error: {text_of_blocks(self.content)}" if self.is_error else text_of_blocks(self.content)
         return Message(role="tool", content=text, tool_call_id=self.tool_use_id)
-
-
-def _refuse_media(block: Any) -> Any:
-    if isinstance(block, dict) and block.get("type") in ("image", "document"):
-        raise text_only(f"Leave out the `{block['type']}` block")
-    return block
 
 
 Block = Annotated[
@@ -103,12 +108,20 @@ class BlockMessage(Schema):
         if message.content or message.tool_calls or not (results or self.role == "system"):
             yield message
 
+    def tool_names(self) -> Iterator[str]:
+        """Of the tools that it calls or has found."""
+        for block in () if isinstance(self.content, str) else self.content:
+            if isinstance(block, ToolUseBlock):
+                yield block.name
+            elif isinstance(block, ToolResultBlock) and not isinstance(block.content, str):
+                yield from (part.tool_name for part in block.content if isinstance(part, ToolReference))
 
-def text_of_blocks(content: str | Sequence[TextBlock | PlainBlock]) -> str:
+
+def text_of_blocks(content: str | Sequence[TextBlock | ToolReference]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
-def system_text(content: str | Sequence[TextBlock | PlainBlock]) -> str:
+def system_text(content: str | Sequence[TextBlock]) -> str:
     if isinstance(content, str):
         return content
     return text_of_blocks([block for block in content if not block.text.startswith(_BILLING_HEADER)])

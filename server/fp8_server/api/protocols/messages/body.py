@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fp8_server.api.http.bodies import Body
 from fp8_server.api.http.errors import ApiError, ContextError, Refusal, invalid
-from fp8_server.api.protocols.messages.blocks import BlockMessage, PlainBlock, system_text
+from fp8_server.api.protocols.messages.blocks import BlockMessage, TextBlock, system_text
 from fp8_server.api.protocols.tgi import Adapter
 from fp8_server.conventions import Conventions
 from fp8_server.text.conversation import Conversation
@@ -38,7 +38,7 @@ def anthropic_refusal(error: ApiError) -> Refusal:
 
 
 class ToolDefinition(Schema):
-    without_effect = ("cache_control", "defer_loading", "eager_input_streaming")
+    without_effect = ("cache_control", "eager_input_streaming")
 
     type: Annotated[Any, refused(_OWN_TOOLS, "custom")] = None
     name: ToolName
@@ -46,6 +46,7 @@ class ToolDefinition(Schema):
     input_schema: dict[str, Any]
     input_examples: Items[dict[str, Any]] = Field(default=[])
     strict: bool = False
+    defer_loading: bool = Field(default=False, description="Show it only once a `tool_reference` names it.")
 
     def as_function(self) -> Tool:
         examples = [f"Example: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples]
@@ -87,7 +88,7 @@ class CountTokensBody(Body, SamplingFields, TemplateFields):
 
     model: str | None = Field(default=None, description="Any value is accepted.")
     messages: Items[BlockMessage] = Field(min_length=1, examples=[[{"role": "user", "content": "What is FP8?"}]])
-    system: str | Items[PlainBlock] = ""
+    system: str | Items[TextBlock] = ""
     tools: Items[ToolDefinition] = Field(default=[])
     tool_choice: ToolUse = Field(default_factory=lambda: ToolUse(type="auto"))
     thinking: Thinking | None = None
@@ -111,12 +112,15 @@ class CountTokensBody(Body, SamplingFields, TemplateFields):
             messages.insert(0, Message(role="system", content=system))
         if not messages:
             raise invalid("`messages` holds no text")
+        named = {self.tool_choice.name, *(name for each in self.messages for name in each.tool_names())}
         wanted = self.output_config.format or self.output_format
         thinking = self.thinking
         budget = thinking.budget_tokens if thinking else None
         return Conversation(
             messages,
-            self.tool_choice.toolbox([tool.as_function() for tool in self.tools]),
+            self.tool_choice.toolbox(
+                [tool.as_function() for tool in self.tools if not tool.defer_loading or tool.name in named]
+            ),
             json_answer(wanted.json_schema) if wanted else None,
             variables=self.chat_template_kwargs,
             effort=self.output_config.effort,
