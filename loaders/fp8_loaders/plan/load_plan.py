@@ -199,7 +199,8 @@ def _account_for_the_rest(checkpoint: Checkpoint, inventory: Inventory, problems
         r"\.(weight_absmax|history\.(past|seen|expected|_extra_state))$": "only training reads recorded maxima",
     }
     config = Settings(checkpoint.config, "config.json: ")
-    if extra := config.count("num_nextn_predict_layers", 0, least=0, most=64):
+    extra = config.count("num_nextn_predict_layers", 0, least=0, most=64)
+    if extra and config.has("num_hidden_layers"):  # Without a count, no layer can be numbered past it.
         first = config.count("num_hidden_layers")
         numbers = "|".join(str(first + index) for index in range(extra))
         rules[rf"^model\.layers\.({numbers})\."] = "extra prediction layers serve speculative decoding only"

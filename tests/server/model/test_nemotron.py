@@ -30,6 +30,8 @@ def released(tmp_path_factory):
         draft.quantize(module, TENSOR)
         draft.tensors[f"{module}.input_scale"] = INPUT_SCALE
     draft.tensors["mtp.layers.0.eh_proj.weight"] = torch.zeros(2, 2)
+    draft.config["num_nextn_predict_layers"] = 1
+    draft.config.pop("num_hidden_layers", None)  # Nemotron 3 Ultra states only its list of layers.
     draft.save(folder / "fp8")
     declared = {"quantization": {"quant_algo": "FP8", "exclude_modules": [f"{FIRST_MAMBA}*", "*.experts.*"]}}
     (folder / "fp8/hf_quant_config.json").write_text(json.dumps(declared))
