@@ -14,7 +14,6 @@ from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding, real_values
 from fp8.numbers.rows import quantize
 from fp8.ops.attention.batch import Room, upload
-from fp8.ops.attention.twin import read_context
 from fp8.ops.norms import add_norm
 from fp8_loaders.files.reader import read_tensor
 from fp8_loaders.load import load_weights
@@ -25,9 +24,10 @@ from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.attention import Attention
 from fp8_server.model.blocks.base import Builder
 from fp8_server.model.blocks.embeddings import StemModule
+from fp8_server.model.blocks.latent_state import LatentBatch
 from fp8_server.model.blocks.projection import Execution, Projection
 from fp8_server.model.blocks.state import KvState, Storage
-from fp8_server.model.blocks.weights import LinearGroup
+from fp8_server.model.blocks.weights import LinearGroup, Role
 from fp8_server.model.caches import Caches
 from fp8_server.model.decoder import BranchModule, build_branch
 from fp8_server.model.planning import PlannedModel
@@ -46,6 +46,7 @@ class BuiltLayer(NamedTuple):
     prefix: str
     branches: list[BranchModule]
     observer: Observer | None
+    absorbed: list[Projection]  # No module multiplies by these, so the observer is shown them on the cached latents.
     fp8_cache: bool
     kv_scales: dict[str, KvScales]
 
@@ -78,6 +79,7 @@ class LayerwiseRun:
         model.plan.fetch_weights()
         self._inputs = _embed(model, windows, execution)
         self._lent: list[dict[str, Any]] = [{} for _ in windows]  # The caches that later layers read, by module.
+        self._selections: list[list[Tensor]] = [[] for _ in windows]  # As in a `LatentBatch`.
 
     @property
     def residuals(self) -> list[Tensor]:
@@ -88,6 +90,7 @@ class LayerwiseRun:
         other = copy(self)
         other._inputs = [(residual.clone(), layer_inputs) for residual, layer_inputs in self._inputs]
         other._lent = [dict(lent) for lent in self._lent]
+        other._selections = [list(selection) for selection in self._selections]
         return other
 
     def advance(self, index: int, observer: Observer) -> None:
@@ -104,7 +107,9 @@ class LayerwiseRun:
         arguments = (weights, self._execution, architecture.hidden_size, self._longest, prefix)
         builder = _TappedBuilder(*arguments, observer=observer) if observer else Builder(*arguments)
         branches = [build_branch(branch, builder) for branch in architecture.layers[index]]
-        return BuiltLayer(prefix, branches, observer, fp8_cache, weights.kv_scales if fp8_cache else {})
+        groups = (group for each in architecture.layers[index] for group in each.block.linears(builder.hidden_size))
+        absorbed = [builder.projection(group) for group in groups if observer and group.role == Role.ABSORBED]
+        return BuiltLayer(prefix, branches, observer, absorbed, fp8_cache, weights.kv_scales if fp8_cache else {})
 
     def go_through(self, layer: BuiltLayer) -> None:
         architecture = self._model.architecture
@@ -117,11 +122,15 @@ class LayerwiseRun:
         }
         units = {state.kind: state.units_for(self._longest) for state in states.values()}
         storage = Storage(device, self._execution.dtype, layer.fp8_cache)
-        for (residual, layer_inputs), lent in zip(self._inputs, self._lent, strict=True):
+        for (residual, layer_inputs), lent, selection in zip(self._inputs, self._lent, self._selections, strict=True):
             caches = Caches(states, units, storage, layer.kv_scales)
             chunks = [Chunk(0, len(residual), tuple(array("i", range(count)) for count in units.values()))]
             step = caches.step(chunks, upload(caches.tables(chunks, Room.fitting([len(residual)])), device))
-            step = step._replace(caches={**step.caches, **lent}, layer_inputs=layer_inputs)
+            batches = {
+                kind: replace(batch, selection=selection) if isinstance(batch, LatentBatch) else batch
+                for kind, batch in step.batches.items()
+            }
+            step = step._replace(batches=batches, caches={**step.caches, **lent}, layer_inputs=layer_inputs)
             lent |= {module: step.caches[module] for module in states.keys() & borrowed.values()}
             update = None
             for branch in layer.branches:
@@ -129,9 +138,10 @@ class LayerwiseRun:
             add_norm(residual, update, None, None)
             for module, state in states.items():
                 if layer.observer and isinstance(state, KvState) and module.startswith(layer.prefix):
-                    layer.observer.see_cache(
-                        state.module, *read_context(step.caches[module], step.batches[state.kind].spans[0])
-                    )
+                    keys, values = state.read(step.caches[module], step.batches[state.kind].spans[0])
+                    layer.observer.see_cache(state.module, keys, values)
+                    for projection in layer.absorbed:
+                        projection.multiply(values[0].to(self._execution.dtype))
 
 
 def _embed(

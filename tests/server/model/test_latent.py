@@ -3,20 +3,29 @@
 import json
 import re
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import DynamicCache
 
 from checkpoints import CHECKPOINTS, expected, relative_error
-from exports import TENSOR, block_scales, draft_of, dynamic, static, to_codes
+from exports import ROW, TENSOR, block_scales, draft_of, dynamic, spread, static, to_codes
 from fp8_loaders.errors import CheckpointError
+from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_server import LLM
 from fp8_server.cli.inspect import inspect
 from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.workers.start import start_engine
+from fp8_server.model.blocks.projection import Execution
 from fp8_server.model.families import read_config
+from fp8_server.model.planning import plan_model
+from fp8_server.quality.evaluation import EvaluateOptions, evaluate_checkpoint
+from fp8_server.quality.layerwise import LayerwiseRun
+from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
+from fp8_server.quality.windows import TextSample
 from latent_models import LATENT_MODELS, latent_model
 from loading import plan_of
 from numerics import slow_except
@@ -132,6 +141,61 @@ def test_inspect_counts_the_latents_and_the_indexers_keys(capsys):
     (absorbed,) = [group for group in report["fp8_layers"] if group["activations"] == "not quantized"]
     assert absorbed["modules"] == [f"model.layers.{n}.self_attn.kv_b_proj" for n in range(3)]
     assert "model.layers.3.eh_proj.weight" in report["skipped"]
+
+
+def weight_in(model, name):
+    """transformers holds a layer's experts in two stacks."""
+    if not (expert := re.match(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj", name)):
+        return model.get_submodule(name.rpartition(".")[0]).weight
+    stacks, index = model.get_submodule(expert[1]), int(expert[2])
+    return stacks.down_proj[index] if expert[3] == "down" else stacks.gate_up_proj[index].chunk(2)[expert[3] == "up"]
+
+
+@pytest.mark.parametrize("scheme", slow_except(["static", "dynamic", "block"], "static"))
+def test_latent_attention_is_quantized_and_evaluated(tmp_path, scheme):
+    name = {"static": "glm-5", "dynamic": "mistral4", "block": "deepseek-v3.2"}[scheme]
+    source, out, text = tmp_path / "source", tmp_path / "out", tmp_path / "text.txt"
+    draft_of(model := latent_model(name), source)
+    text.write_text(json.__doc__)
+    sample = TextSample(text, window=70, max_tokens=140)
+
+    quantize_checkpoint(QuantizeOptions(str(source), out, scheme, kv_scales=True, calibration=sample))
+    report = evaluate_checkpoint(EvaluateOptions(EngineOptions(str(out)), str(source), sample))
+
+    sqnr = {layer["module"]: layer["sqnr_db"] for layer in report["layers"] if ".self_attn." in layer["module"]}
+    expansions = [sqnr.pop(f"model.layers.{n}.self_attn.kv_b_proj") for n in (0, 1)]
+    assert len(sqnr) >= 8 and not any("weights_proj" in module for module in sqnr)
+    assert all(25 < each < 34 for each in sqnr.values())  # Two e4m3 roundings give about 28.6 dB.
+    assert min(expansions) > max(sqnr.values()) + 2  # Its input is never rounded, which halves the noise.
+    assert all(0.25 < scale["peak_ratio"] <= 1 for scale in report["scales"] if ".self_attn." in scale["scale"])
+    written = load_file(out / "model-00001-of-00001.safetensors")
+    for key in [key for key in written if key.endswith("weight_scale")]:
+        codes = written[key.removesuffix("_scale")]
+        block = (128, 128) if scheme == "block" else ROW if written[key].numel() > 1 else TENSOR
+        weight_in(model, key).copy_(
+            codes.float() * spread(written[key].view(len(written[key]), -1), block, codes.shape)
+        )
+    assert relative_error(logits(out, weight_only=True, kv_cache_dtype="model"), model(IDS).logits[0]) < 0.001
+
+
+def test_a_layer_that_shares_a_selection_is_calibrated_with_it(tmp_path):
+    model = latent_model("glm-5")
+    draft_of(model, tmp_path / "source")
+    wanted = []
+    model.get_submodule("model.layers.1.self_attn.o_proj").register_forward_pre_hook(
+        lambda _, args: wanted.extend(args)
+    )
+    model(IDS)
+    observer = Mock()
+
+    with torch.inference_mode():
+        planned = plan_model(open_checkpoint(tmp_path / "source"))
+        run = LayerwiseRun(planned, IDS.tolist(), Execution(torch.device("cpu"), torch.float32))
+        run.advance(0, observer)
+        run.fork().advance(1, observer)
+
+    inputs = {call.args[0].name: call.args[1] for call in observer.see_product.call_args_list}
+    assert relative_error(inputs["output"], wanted[0][0]) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """What latent attention remembers of each sequence."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from fp8_server.model.blocks.weights import Features, Shard
 
 @dataclass(frozen=True, slots=True, eq=False)
 class LatentBatch(AttentionBatch):
-    selection: list[Tensor] = field(default_factory=list, init=False)  # The last indexer's, once one has run.
+    selection: list[Tensor]  # The last indexer's, once one has run.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class LatentState(KvState):
         return attention_tables(spans, room, table_heads(len(self.query_heads.units_of(shard))), None, pages_from)
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> LatentBatch:
-        return LatentBatch(spans, None, **tables, pages=pages)
+        return LatentBatch(spans, None, **tables, pages=pages, selection=[])
 
     def read(self, cache: LatentCache, span: Span) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Keys include the rotated part, so that a scale calibrated on them also suits servers that round it."""
