@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from checkpoints import relative_error
 from exports import TENSOR, Draft, draft_of, static
+from fp8_loaders.errors import CheckpointError
 from fp8_server import LLM
 from fp8_server.model.families import read_config
 from fp8_server.model.planning import require_rank_count
@@ -65,3 +66,11 @@ def test_ranks_that_would_split_a_group_of_heads_are_refused(released):
 
     with pytest.raises(ValueError, match=r"2 groups of Mamba heads cannot be split among 4 ranks.* one of 1, 2\."):
         require_rank_count(read_config(config), 4)
+
+
+def test_megatrons_names_may_repeat_a_size_but_not_contradict_it(released):
+    config = Draft(released[0]).config
+
+    assert read_config(config | {"mamba_num_groups": 4, "mamba_state_dim": 24, "num_query_groups": 2}).warnings == ()
+    with pytest.raises(CheckpointError, match=r"mamba_state_dim is 128\. It must equal ssm_state_size, 24"):
+        read_config(config | {"mamba_state_dim": 128})

@@ -43,5 +43,5 @@ def minimax_m2(config: ModelConfig) -> Architecture:
 
 _DEFAULTS = {"max_position_embeddings": 196608, "rms_norm_eps": 1e-6, "rope_theta": 5e6, "head_dim": 128}
 _DEFAULTS |= {"num_key_value_heads": 8, "num_local_experts": 256, "num_experts_per_tok": 8}
-_IGNORED = ("use_mtp", "num_mtp_modules")
+_IGNORED = ("use_mtp", "num_mtp_modules", "shared_moe_mode")
 MODEL_TYPES = {"minimax_m2": Family("MiniMaxM2ForCausalLM", minimax_m2, _DEFAULTS, _IGNORED)}

@@ -49,6 +49,9 @@ def _mamba(config: ModelConfig, norm: RmsNorm) -> Mamba:
     config.require(_has_no_step_limit(config), "time_step_limit", "Only 0 to infinity is served.")
     groups, heads = config.count("n_groups"), config.count("mamba_num_heads")
     config.require(heads % groups == 0, "n_groups", f"It must divide mamba_num_heads, {heads}.")
+    for repeat, key in (("mamba_num_groups", "n_groups"), ("mamba_state_dim", "ssm_state_size")):
+        value = config.count(key)
+        config.require(config.count(repeat, value) == value, repeat, f"It must equal {key}, {value}.")
     return Mamba(
         groups=groups,
         state_size=config.count("ssm_state_size", most=256),
@@ -103,7 +106,13 @@ _DEFAULTS |= {"moe_intermediate_size": 7688, "moe_shared_expert_intermediate_siz
 # These set up training or other programs' kernels, or repeat what the keys above say.
 _IGNORED: tuple[str, ...] = ("chunk_size", "expand", "norm_eps", "rms_norm_eps", "num_logits_to_keep")
 _IGNORED += ("time_step_floor", "time_step_min", "time_step_max", "time_step_rank", "rescale_prenorm_residual")
-_IGNORED += ("residual_in_fp32", "mamba_proj_bias", "moe_shared_expert_overlap", "use_mamba_kernels")
+_IGNORED += (
+    "residual_in_fp32",
+    "mamba_proj_bias",
+    "moe_shared_expert_overlap",
+    "use_mamba_kernels",
+    "num_query_groups",
+)
 _OMNI = Wrapper(
     "NemotronH_Omni_Reasoning_V3",
     "nemotron_h",
