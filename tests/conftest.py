@@ -22,8 +22,11 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    for marker in item.iter_markers("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        if marker.args and hardware.hardware_of(torch.device("cuda")).arch not in marker.args:
+            pytest.skip(f"needs {marker.args[0]}")
 
 
 @pytest.fixture(scope="module", autouse=True)

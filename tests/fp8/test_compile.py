@@ -10,6 +10,7 @@ import pytest
 from numerics import GPUS, slow_except
 
 ROOT = Path(__file__).parents[2]
+HOPPER_ONLY = {"_flash_kernel", "_align_kernel", "_experts_kernel", "_list_tiles_kernel"}
 
 
 @pytest.mark.parametrize("arch", slow_except(GPUS, "sm_90"))
@@ -23,5 +24,6 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(arch):
     compiled = [json.loads(line) for line in result.stdout.splitlines()]
     folders = ("fp8/numbers", "fp8/matmul", "fp8/ops", "server")
     sources = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
-    assert {kernel["name"] for kernel in compiled} == set(re.findall(r"^def (_\w+_kernel)\(", sources, re.MULTILINE))
+    kernels = set(re.findall(r"^def (_\w+_kernel)\(", sources, re.MULTILINE))
+    assert {kernel["name"] for kernel in compiled} == kernels - (set() if arch == "sm_90" else HOPPER_ONLY)
     assert [kernel for kernel in compiled if kernel["shared"] > GPUS[arch].shared_memory] == []

@@ -23,6 +23,7 @@ from fp8.ops.activations import kernel as activation_kernel
 from fp8.ops.attention import kernel as attention_kernel
 from fp8.ops.attention import shift_kernel
 from fp8.ops.attention.shift import Shift
+from fp8.ops.experts import fuse_experts
 from fp8.ops.latent import kernel as latent_kernel
 from fp8.ops.lookup import kernel as lookup_kernel
 from fp8.ops.norms import Norm, NormedUpdate
@@ -180,6 +181,16 @@ def drafts():
     recurrent_kernel.recur(*inputs, net.weights, net.norm, cache, shifted, Rounding((1, 128), E4M3, 448.0))
 
 
+def hopper():
+    spans, pages = scattered_spans([(0, 40)])
+    cache = poisoned_cache("fp8 operands", pages, 2, 128, BF16, CPU)
+    attention_kernel.attend(randn(40, 4, 128).to(BF16), cache, batch_of(spans, 2, CPU), None)
+    rounding, weights = Rounding((1, 128), E4M3, 448.0), (randn(512, 256), randn(512, 128))
+    stacks = [fp8_quantize(weight, granularity=(128, 128)) for weight in weights]
+    routing = routing_kernel.route(Product(randn(1, 9, 2)), RoutingRule(2, 1, True), torch.zeros(2).int())
+    fuse_experts(stacks, (rounding, rounding), SWIGLU, BF16)(row_kernel.quantize(randn(9, 256), rounding), routing)
+
+
 def sampler():
     scores, tokens = randn(2, 128256), torch.zeros(2, dtype=torch.int32)
     rules = Rules.of([Row(Sampling())] * 2, None, 128256, CPU)
@@ -199,3 +210,5 @@ if __name__ == "__main__":
     latent_attention(sys.argv[1])
     drafts()
     sampler()
+    if sys.argv[1] == "sm_90":
+        hopper()

@@ -15,6 +15,7 @@ GPUS = {
 # Triton's interpreter has no bfloat16 arithmetic.
 KERNEL_DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
 ON_GPU = pytest.mark.gpu
+ON_HOPPER = pytest.mark.gpu("sm_90")  # Gluon has no interpreter.
 
 
 def slow_except(values, *quick):

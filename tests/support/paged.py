@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from dataclasses import replace
 
 import torch
 
@@ -12,14 +13,14 @@ from numerics import randn
 
 
 def poisoned_cache(kind, pages, kv_heads, size, dtype, device):
-    """A cache of kind "16-bit", "stored" or "per-token", full of NaN."""
+    """A cache of kind "16-bit", "stored", "per-token" or "fp8 operands", full of NaN."""
     stored = tuple(torch.linspace(low, 2 * low, kv_heads, device=device) for low in (0.05, 0.2))
     cache = KvCache.allocate(
         pages, kv_heads, size, dtype, device, fp8=kind != "16-bit", stored_scales=stored if kind == "stored" else None
     )
     for tensor in (cache.keys, cache.values, *([cache.key_scales, cache.value_scales] * cache.scales_per_token)):
         tensor.view(torch.uint8).fill_(0xFF)
-    return cache
+    return replace(cache, fp8_operands=kind == "fp8 operands")
 
 
 def scattered_spans(shapes, spare_pages=2):

@@ -27,7 +27,12 @@ def format_name(dtype: torch.dtype) -> str:
 
 @triton.jit
 def scale_for(absmax: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    return tl.div_rn(tl.maximum(absmax, _SMALLEST_ABSMAX), tl.full(absmax.shape, LIMIT, tl.float32))
+    return tl.div_rn(tl.maximum(absmax, _SMALLEST_ABSMAX), LIMIT)
+
+
+@triton.jit
+def round_up_to_power_of_two(scale: tl.tensor) -> tl.tensor:
+    return ((scale.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -38,7 +43,7 @@ def encode(x: tl.tensor, scale: tl.tensor, LIMIT: tl.constexpr, FORMAT: tl.const
         codes = _round_to_bytes(ratio, FORMAT)
     else:
         # One correction step turns a product with the reciprocal into the rounded quotient, at a third of the cost.
-        reciprocal = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+        reciprocal = tl.div_rn(1.0, scale)
         x = tl.minimum(tl.maximum(x, scale * -LIMIT, tl.PropagateNan.ALL), scale * LIMIT, tl.PropagateNan.ALL)
         rough = x * reciprocal
         codes = tl.fma(tl.fma(rough, scale, x * -1.0), reciprocal * -1.0, rough).to(AS)

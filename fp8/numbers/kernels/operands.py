@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8.numbers.kernels.codes import as_argument, encode, format_name, scale_for
+from fp8.numbers.kernels.codes import as_argument, encode, format_name, round_up_to_power_of_two, scale_for
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, KeptInput, Rounding
 from fp8.numbers.scaled_tensor import ScaledTensor
@@ -130,12 +130,12 @@ def store_row(target: Target, values: tl.tensor, first_column: tl.tensor) -> Non
     elif target.MODE == "given":
         stored = encode(values, tl.load(target.scale + row), target.LIMIT, target.FORMAT, AS)
     elif target.MODE == "row":
-        scale = _dynamic_scale(target, tl.max(tl.abs(values)))
+        scale = dynamic_scale(target, tl.max(tl.abs(values)))
         tl.store(target.scale + row, scale)
         stored = encode(values, scale, target.LIMIT, target.FORMAT, AS)
     else:
         grouped = tl.reshape(values, (BLOCK // target.GROUP, target.GROUP))
-        scales = _dynamic_scale(target, tl.max(tl.abs(grouped), 1))
+        scales = dynamic_scale(target, tl.max(tl.abs(grouped), 1))
         groups = first_column // target.GROUP + tl.arange(0, BLOCK // target.GROUP)
         tl.store(target.scale + groups * tl.num_programs(0) + row, scales, groups * target.GROUP < target.COLS)
         stored = tl.reshape(encode(grouped, scales[:, None], target.LIMIT, target.FORMAT, AS), (BLOCK,))
@@ -146,10 +146,10 @@ def store_row(target: Target, values: tl.tensor, first_column: tl.tensor) -> Non
 
 
 @triton.jit
-def _dynamic_scale(target: Target, absmax: tl.tensor) -> tl.tensor:
+def dynamic_scale(target: Target, absmax: tl.tensor) -> tl.tensor:
     if target.UPPER_BOUND != 0:
         absmax = tl.minimum(absmax, target.UPPER_BOUND)
     scale = scale_for(absmax, target.LIMIT)
     if target.POWER_OF_TWO:
-        scale = ((scale.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+        scale = round_up_to_power_of_two(scale)
     return scale

@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
+from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.operands import Output
 from fp8.numbers.kernels.rows import quantize
 from fp8.numbers.rounding import Activations, Rounding
+from fp8.ops.attention import hopper_kernel, prefill_kernel
 from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.decode_kernel import attend_single_tokens
 from fp8.ops.attention.kv_cache import KvCache
-from fp8.ops.attention.prefill_kernel import attend_chunks
 
 # A scale for the whole row leaves its merging to one program, whose registers hold no more than this.
 WIDEST_FUSED_ROW = 4096
@@ -26,5 +27,6 @@ def attend(queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rou
     if fused:
         return output.result()
     if rows > batch.decode_rows:
-        attend_chunks(queries, cache, batch, output.data)
+        on_hopper = hardware_of(queries.device).capability == 90 and size in hopper_kernel.HEAD_SIZES
+        (hopper_kernel if on_hopper else prefill_kernel).attend_chunks(queries, cache, batch, output.data)
     return quantize(output.data, rounding)

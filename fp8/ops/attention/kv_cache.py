@@ -9,6 +9,7 @@ from torch import Tensor
 from fp8.numbers.formats import E4M3
 
 PAGE_SIZE = 32
+FP8_OPERAND_HEAD_SIZES = (64, 128)  # With larger heads, promoting the sums takes more registers than there are.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -24,6 +25,8 @@ class KvCache:
     key_scales: Tensor | None
     value_scales: Tensor | None
     dtype: torch.dtype  # Of the queries, and of what attention returns.
+    # Whether prompts' attention multiplies the codes as they are. Scales for each token are then powers of two.
+    fp8_operands: bool = False
 
     @classmethod
     def allocate(

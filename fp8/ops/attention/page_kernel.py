@@ -1,4 +1,4 @@
-"""A `KvCache` as kernels see it, and the kernel that dequantizes pages."""
+"""A `KvCache` as kernels see it, and the kernels that lay a prompt's context out for attention."""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8.numbers.kernels.codes import as_argument, widen
+from fp8.numbers.kernels.codes import as_argument, encode, widen
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above
+from fp8.ops.attention.batch import CONTEXT_MULTIPLE
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
 # A graph's table of pages is mostly unused, so programs go through it until they reach that part.
@@ -25,6 +26,7 @@ class Pages(NamedTuple):
     TOKENS: tl.constexpr
     SIZE: tl.constexpr
     BLOCK: tl.constexpr  # SIZE, padded to a power of two. Masks follow SIZE, and nothing follows the warp's width.
+    POWERS_OF_TWO: tl.constexpr  # Whether scales for each token are.
 
 
 def padded_head_size(cache: KvCache) -> int:
@@ -33,7 +35,9 @@ def padded_head_size(cache: KvCache) -> int:
 
 def pages_of(cache: KvCache) -> Pages:
     scales = "none" if cache.key_scales is None else "token" if cache.scales_per_token else "head"
-    constants = map(tl.constexpr, (scales, cache.kv_heads, PAGE_SIZE, cache.head_size, padded_head_size(cache)))
+    constants = map(
+        tl.constexpr, (scales, cache.kv_heads, PAGE_SIZE, cache.head_size, padded_head_size(cache), cache.fp8_operands)
+    )
     return Pages(as_argument(cache.keys), as_argument(cache.values), cache.key_scales, cache.value_scales, *constants)
 
 
@@ -44,6 +48,23 @@ def dequantize_pages(cache: KvCache, context_pages: Tensor) -> Tensor:
     grid = (min(count, MOST_PAGES_AT_ONCE), cache.kv_heads)
     _dequantize_kernel[grid](pages_of(cache), context_pages, count, out, **launch_options(device))
     return out
+
+
+def align_pages(cache: KvCache, context_pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes in tiles of `CONTEXT_MULTIPLE` tokens that share a scale, which is exact among powers of two.
+
+    Returns keys [kv_heads, tokens, size], values [kv_heads, tiles, size, tile] and scales [kv_heads, tiles, 2].
+    FP8 units want the summed axis innermost. Its order is the one in which a warp holds a tile's weights.
+    """
+    tiles, device = context_pages.shape[0] * PAGE_SIZE // CONTEXT_MULTIPLE, context_pages.device
+    keys = cache.keys.new_empty((cache.kv_heads, tiles * CONTEXT_MULTIPLE, cache.head_size))
+    values = cache.values.new_empty((cache.kv_heads, tiles, cache.head_size, CONTEXT_MULTIPLE))
+    scales = torch.empty((cache.kv_heads, tiles, 2), dtype=torch.float32, device=device)
+    outputs = (as_argument(keys), as_argument(values), scales)
+    _align_kernel[(tiles, cache.kv_heads)](
+        pages_of(cache), context_pages, *outputs, CONTEXT_MULTIPLE, num_warps=8, **launch_options(device)
+    )
+    return keys, values, scales
 
 
 @triton.jit
@@ -102,3 +123,37 @@ def _dequantize_kernel(
             tl.store(out + out_rows[:, None] * pages.BLOCK + tl.arange(0, pages.BLOCK)[None, :], tile)
         index += tl.num_programs(0)
         filled = tl.load(context_pages + 2 * index + 1, index < count, -1)
+
+
+@triton.jit
+def _align_kernel(
+    pages: Pages,
+    context_pages: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tile_scales: tl.tensor,
+    TILE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    head, first = tl.program_id(1), context_pages + tl.program_id(0) * (2 * TILE // pages.TOKENS)
+    if tl.load(first + 1) < 0:
+        return
+    tile = head.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    places, dims = tl.arange(0, TILE), tl.arange(0, pages.SIZE)[None, :]
+    for kind in tl.static_range(2):
+        tokens = (places & ~14) | (places & 2) << 2 | (places & 12) >> 1 if kind else places
+        entries = first + tokens // pages.TOKENS * 2
+        rows = (tl.load(entries).to(tl.int64) * pages.HEADS + head) * pages.TOKENS + tokens % pages.TOKENS
+        held = tokens % pages.TOKENS < tl.load(entries + 1)
+        codes = load_rows(pages, pages.value_store if kind else pages.key_store, rows, held)
+        scales = pages.value_scales if kind else pages.key_scales
+        if pages.SCALES == "head":
+            scale = tl.load(scales + head)
+        else:
+            own = tl.load(scales + rows, held, 0.0)
+            scale = tl.max(own)
+            codes = encode(widen(codes, "e4m3fn", tl.float32) * own[:, None], scale, 448.0, "e4m3fn", codes.dtype)
+        tl.store(tile_scales + 2 * tile + kind, scale)
+        offsets = dims * TILE + places[:, None] if kind else places[:, None] * pages.SIZE + dims
+        tl.store((values if kind else keys) + tile * TILE * pages.SIZE + offsets, codes)

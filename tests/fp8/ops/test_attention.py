@@ -14,11 +14,11 @@ from fp8.ops.attention import kernel as attention_kernel
 from fp8.ops.attention import twin
 from fp8.ops.attention.batch import Span, attention_tables
 from fp8.ops.attention.kv_cache import PAGE_SIZE
-from fp8.ops.attention.page_kernel import dequantize_pages
+from fp8.ops.attention.page_kernel import align_pages, dequantize_pages
 from fp8.ops.norms import Norm
 from fp8.ops.rope import HeadNorms, rope_append_torch
 from fp8.ops.rope import kernel as rope_kernel
-from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, randn, same_bytes, slow_except
+from numerics import E4M3, GPUS, KERNEL_DTYPE, ON_GPU, ON_HOPPER, randn, same_bytes, slow_except
 from paged import batch_of, poisoned_cache, random_rotary, room_for, scattered_spans
 
 KINDS = ["16-bit", "stored", "per-token"]
@@ -66,7 +66,7 @@ def exact_attention(queries, cache, spans, window):
     return torch.cat(results).flatten(1)
 
 
-def assert_attends_right(ops, cache, spans, group, window=None, padding=0, query_size=1.0):
+def assert_attends_right(ops, cache, spans, group, window=None, padding=0, query_size=1.0, limit=LIMIT):
     device = cache.keys.device
     batch = batch_of(spans, cache.kv_heads, device, padding, window)
     real = batch.slots >= 0
@@ -78,7 +78,7 @@ def assert_attends_right(ops, cache, spans, group, window=None, padding=0, query
     lengths = [span.length for span in spans]
     wanted = exact_attention(queries[real], cache, spans, window)
     for actual_rows, wanted_rows in zip(result[real].split(lengths), wanted.split(lengths), strict=True):
-        assert relative_error(actual_rows, wanted_rows) < LIMIT
+        assert relative_error(actual_rows, wanted_rows) < limit
     assert not result[: batch.decode_rows][~real[: batch.decode_rows]].any()
 
 
@@ -131,7 +131,7 @@ def test_attention_rounds_its_result_for_the_next_product(granularity, heads, si
     assert relative_error(actual.dequantize(), wanted.dequantize()) < 0.02  # Values near a tie take the other code.
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "fp8 operands"])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size"), [*((6, 3, size) for size in HEAD_SIZES), pytest.param(32, 8, 128, marks=ON_GPU)]
 )
@@ -150,7 +150,7 @@ def test_rope_and_append_write_what_the_reference_writes_and_nothing_else(kind, 
     queries = rope_kernel.rope_append(qkv, rotary, norms, cache, batch)
 
     assert relative_error(queries, rope_append_torch(qkv, rotary, norms, wanted, batch)) < 5e-4
-    for name in ("keys", "values", *(["key_scales", "value_scales"] if kind == "per-token" else [])):
+    for name in ("keys", "values", *(["key_scales", "value_scales"] if cache.scales_per_token else [])):
         written, expected = getattr(cache, name).float(), getattr(wanted, name).float()
         assert torch.equal(written.isnan(), expected.isnan())
         # float32 rounding may tip a rare value to the next code.
@@ -168,6 +168,47 @@ def test_pages_dequantize_exactly_with_zeros_past_the_end(kind, size, device):
     assert torch.equal(context[:, :, :41, :size], wanted)
     assert not context[:, :, 41:].any()
     assert not context[..., size:].any()
+
+
+@pytest.mark.parametrize("kind", ["stored", "fp8 operands"])
+def test_aligned_pages_hold_the_same_values_under_one_scale_for_each_tile(kind, device):
+    cache, spans = filled(kind, [(130, 11)], 2, 64, device)
+
+    keys, values, scales = align_pages(cache, batch_of(spans, 2, device).context_pages)
+
+    keys = (keys.float().unflatten(1, (2, 128)) * scales[..., 0, None, None]).flatten(1, 2)
+    in_order = values.float().unflatten(3, (8, 4, 2, 2)).transpose(4, 5).flatten(3).mT
+    values = (in_order * scales[..., 1, None, None]).flatten(1, 2)
+    subnormal_error = scales.max().item() / 1024  # No other code loses bits.
+    for actual, wanted in zip((keys, values), held(cache, spans[0]), strict=True):
+        torch.testing.assert_close(actual[:, :141], wanted.transpose(0, 1).float(), rtol=1e-6, atol=subnormal_error)
+        assert not actual[:, 141:].any()
+
+
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("ops", [twin, pytest.param(attention_kernel, marks=ON_HOPPER)], ids=["twin", "kernel"])
+def test_fp8_operands_cost_no_more_than_rounding_queries_and_weights(ops, size, window, device):
+    cache, spans = filled("fp8 operands", [*MIXED, (500, 300)], 2, size, device)
+
+    # e4m3's noise is 0.026, once in the queries and once in the weights, and large scores magnify the first.
+    assert_attends_right(ops, cache, spans, group=3, window=window, padding=2, limit=0.05)
+
+
+@ON_HOPPER
+def test_fp8_operands_lose_no_small_terms_over_128k_tokens(device):
+    cache, spans = filled("fp8 operands", [(131000, 72)], 2, 128, device, key_size=0.1, offset=3.0)
+
+    assert_attends_right(attention_kernel, cache, spans, group=3)  # The rounding averages out.
+
+
+@ON_HOPPER
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_programs_that_take_many_ragged_tiles_in_turn_match_float64(size, window, device):
+    cache, spans = filled("per-token", [(0, 2), (63, 65), (127, 129), (1000, 777), (0, 1500)], 4, size, device)
+
+    assert_attends_right(attention_kernel, cache, spans, group=6, window=window, padding=5)
 
 
 @ON_GPU

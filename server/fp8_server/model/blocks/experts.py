@@ -10,6 +10,7 @@ from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations
 from fp8.numbers.rows import add, finish, quantize
 from fp8.ops.activations import SWIGLU, Activation, activate
+from fp8.ops.experts import FusedExperts, fuse_experts
 from fp8.ops.norms import add_norm_twice
 from fp8.ops.routing import RoutingRule, Shared, route
 from fp8_server.model.blocks.base import Block, Builder, Input, Module
@@ -111,6 +112,7 @@ class ExpertsModule:
         self._activation = block.activation
         self._latent = [*map(builder.projection, block.latent.linears(builder.hidden_size))] if block.latent else None
         self._apart = block.shared.mlp.build(builder) if block.shared and not block.rule.shared else None
+        self._fused = self._fuse(block.linears(builder.hidden_size)[1:3], builder)
 
     def forward(self, x: Input, step: StepState) -> Product:
         first = self._latent[0] if self._latent else self._gate_up
@@ -128,8 +130,18 @@ class ExpertsModule:
         routing = route(logits, self._rule, step.zeros.take(self._rule.stacked_experts), self._correction)
         if self._latent:
             x = quantize(finish(self._latent[0].multiply(x), self._dtype), self._gate_up.rounding)
-        inner = activate(self._gate_up.multiply(x, routing), self._activation, self._dtype, self._down.rounding)
-        routed = self._down.multiply(inner, routing)
+        if self._fused and self._fused.suits(x, routing):
+            routed = Product(self._fused(x, routing))
+        else:
+            inner = activate(self._gate_up.multiply(x, routing), self._activation, self._dtype, self._down.rounding)
+            routed = self._down.multiply(inner, routing)
         if self._latent is None:
             return routed
         return self._latent[1].multiply(quantize(finish(routed, self._dtype), self._latent[1].rounding))
+
+    def _fuse(self, groups: tuple[LinearGroup, ...], builder: Builder) -> FusedExperts | None:
+        gate_up, down = (builder.weights.linears[builder.prefix + group.name] for group in groups)
+        if builder.execution.collectives or builder.execution.backend == "reference" or len(gate_up) > 1:
+            return None
+        roundings = (self._gate_up.rounding, self._down.rounding)
+        return fuse_experts((gate_up[0].weight, down[0].weight), roundings, self._activation, self._dtype)

@@ -1,0 +1,70 @@
+"""What the Gluon kernels for Hopper share: rings of tiles in shared memory, which some warps fill and others read.
+
+A ring is its slots, and for each a barrier that says it is filled and one that says it is free. Both sides count the
+tiles that have gone through it, and that `number` gives a tile's slot and its barriers' phase.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+
+def tiles_of(matrix: Tensor, tile: list[int]) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(min(tile[1] * matrix.itemsize, 128), 8 * matrix.itemsize, 2)
+    return TensorDescriptor.from_tensor(matrix, tile, layout)
+
+
+@gluon.constexpr_function
+def sums_layout(columns: int, fp8: bool) -> gl.NVMMADistributedLayout:
+    """How a warp group holds 64 rows of a product."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 if fp8 else 16])
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(made.index(index), ARRIVALS)
+    return made
+
+
+@gluon.jit
+def ring_for(
+    source: tma.tensor_descriptor, SLOTS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
+) -> gl.tuple:
+    tile: gl.constexpr = source.block_type.shape
+    slots = gl.allocate_shared_memory(source.dtype, [SLOTS, tile[0], tile[1]], source.layout)
+    return slots, barriers(SLOTS, WRITERS), barriers(SLOTS, READERS)
+
+
+@gluon.jit
+def slot_of(ring: gl.tuple, number: gl.tensor) -> gl.shared_memory_descriptor:
+    return ring[0].index(number % ring[0].shape[0])
+
+
+@gluon.jit
+def claim_slot(ring: gl.tuple, number: gl.tensor) -> gl.shared_memory_descriptor:
+    """Wait until it is free. Returns the barrier on which to report it filled."""
+    slots, filled, free = ring
+    mbarrier.wait(free.index(number % slots.shape[0]), number // slots.shape[0] & 1 ^ 1)
+    return filled.index(number % slots.shape[0])
+
+
+@gluon.jit
+def fetch(ring: gl.tuple, number: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor) -> None:
+    filled = claim_slot(ring, number)
+    mbarrier.expect(filled, source.block_type.nbytes)
+    tma.async_copy_global_to_shared(source, [row, column], filled, slot_of(ring, number))
+
+
+@gluon.jit
+def await_slot(ring: gl.tuple, number: gl.tensor) -> None:
+    slots, filled, _ = ring
+    mbarrier.wait(filled.index(number % slots.shape[0]), number // slots.shape[0] & 1)
+
+
+@gluon.jit
+def free_slot(ring: gl.tuple, number: gl.tensor) -> None:
+    mbarrier.arrive(ring[2].index(number % ring[0].shape[0]))
