@@ -47,12 +47,35 @@ def _load(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWei
         name: torch.empty(stored.shape, dtype=plan.dtype_of(name, dtype), device=device)
         for name, stored in plan.tensors.items()
     }
+    allocated = {
+        product: _allocate(product, weight_scale_of.get(product), input_scale_of.get(product), device, dtype)
+        for product in plan.products()
+    }
+    _stream(plan, tensors, allocated, device)
+    linears = {name: tuple(allocated[product] for product in group) for name, group in plan.linears.items()}
+    return LoadedWeights(linears, tensors, dict(zip(plan.kv_scales, map(KvScales, keys, values), strict=True)))
+
+
+def reload_weights(plan: LoadPlan, weights: LoadedWeights, device: torch.device) -> None:
+    """Over weights that a plan of the same form has loaded. If it fails, they are a mix of the two."""
+    allocated = dict(zip(plan.products(), chain(*weights.linears.values()), strict=True))
+    for product, linear in allocated.items():
+        if isinstance(linear.weight, ScaledTensor):
+            linear.weight.scale.copy_(product.stacked_scale())
+        if linear.input_scale is not None:
+            linear.input_scale.copy_(product.input_scales())
+    for name, scales in plan.kv_scales.items():
+        weights.kv_scales[name].key.copy_(scales.key)
+        weights.kv_scales[name].value.copy_(scales.value)
+    _stream(plan, weights.tensors, allocated, device)
+
+
+def _stream(
+    plan: LoadPlan, tensors: dict[str, Tensor], allocated: dict[ProductPlan, LinearWeights], device: torch.device
+) -> None:
     transfers = [Transfer(plan.tensors[name], tensor) for name, tensor in tensors.items()]
-    allocated = {}
-    for product in plan.products():
-        weight_scale, input_scale = weight_scale_of.get(product), input_scale_of.get(product)
-        allocated[product] = _allocate(product, weight_scale, input_scale, device, dtype)
-        transfers += _transfers(product, allocated[product])
+    for product, linear in allocated.items():
+        transfers += _transfers(product, linear)
     read_into(plan.checkpoint.files, transfers, device)
     plan.checkpoint.files.require_unchanged()
     # Whole products first, since there are a hundred times fewer of those than of experts. Embeddings are left out:
@@ -60,8 +83,6 @@ def _load(plan: LoadPlan, device: torch.device, dtype: torch.dtype) -> LoadedWei
     vectors = [tensor for tensor in tensors.values() if tensor.ndim != 2]
     if any(map(holds_nan, chain(vectors, *map(_values, allocated.values())))):
         raise nan_error(*(transfer.stored.name for transfer in transfers if holds_nan(transfer.target)))
-    linears = {name: tuple(allocated[product] for product in group) for name, group in plan.linears.items()}
-    return LoadedWeights(linears, tensors, dict(zip(plan.kv_scales, map(KvScales, keys, values), strict=True)))
 
 
 def _upload(scales: Sequence[Tensor], device: torch.device) -> list[Tensor]:

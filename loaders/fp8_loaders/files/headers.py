@@ -18,6 +18,7 @@ from fp8_loaders.files.settings import LFS_POINTER, Settings, parse_json, read_j
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 PARALLEL_READS = 8
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 _AGAIN = "Copy or download it again."
@@ -64,7 +65,7 @@ def read_headers(folder: Folder) -> Headers:
     merged = Headers({}, {})
     problems = Problems()
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
-        for future in [pool.submit(_read_header, folder, file) for file in weight_files(folder)]:
+        for future in [pool.submit(read_header, folder, file) for file in weight_files(folder)]:
             with problems.gather():
                 header = future.result()
                 for name in sorted(header.tensors.keys() & merged.tensors.keys()):
@@ -118,7 +119,7 @@ def _indexed_files(folder: Folder) -> list[str]:
     return sorted(files)
 
 
-def _read_header(folder: Folder, file: str) -> Headers:
+def read_header(folder: Folder, file: str) -> Headers:
     where = folder.describe(file)
     start, size = folder.read(file, 0, len(LFS_POINTER))
     if start == LFS_POINTER:

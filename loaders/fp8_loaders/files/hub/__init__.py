@@ -24,6 +24,7 @@ def open_hub(
     small_files: Callable[[set[str]], list[str]],
     *,
     headers_only: bool,
+    config: str = "config.json",
 ) -> tuple[Folder, str | None]:
     """The model's snapshot folder, named after its commit, and its pipeline tag.
 
@@ -33,7 +34,7 @@ def open_hub(
         validate_repo_id(repo)
     except errors.HFValidationError:
         raise CheckpointError(
-            f"{repo} is neither a folder nor a hub id. Pass a folder that holds config.json, or an id like owner/name."
+            f"{repo} is neither a folder nor a hub id. Pass a folder that holds {config}, or an id like owner/name."
         ) from None
     cache = ModelCache(repo, revision or constants.DEFAULT_REVISION, cache_dir)
     cached = cache.best_snapshot()
@@ -41,8 +42,8 @@ def open_hub(
     try:
         client = HubClient(repo, cache.revision, cache.root)
         listing = client.listing(patient=not can_fall_back)
-        if "config.json" not in listing.digests:
-            raise CheckpointError(f"{repo} has no config.json. Choose a model in transformers' layout.")
+        if config not in listing.digests:
+            raise CheckpointError(f"{repo} has no {config}. Choose a model that transformers or PEFT has saved.")
         folder = HubFolder(client, cache, listing, headers_only)
         folder.download(small_files(folder.names()), patient=not can_fall_back)
         if can_fall_back and not headers_only:

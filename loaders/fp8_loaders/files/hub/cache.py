@@ -10,7 +10,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.folder import Folder
-from fp8_loaders.files.headers import weight_files
+from fp8_loaders.files.headers import ADAPTER_FILES, weight_files
 
 COMMIT = re.compile("[0-9a-f]{40}")
 
@@ -33,7 +33,7 @@ class ModelCache:
         candidates = [self.snapshot(commit)] if commit else []
         if self.revision == constants.DEFAULT_REVISION:
             candidates += filter(is_whole, self._unnamed_snapshots())
-        usable = [path for path in candidates if Folder(path).has("config.json")]
+        usable = [path for path in candidates if Folder(path).has("config.json") or is_whole(path)]
         return max(usable, key=lambda path: (is_whole(path), Folder(path).has("tokenizer.json")), default=None)
 
     def remember(self, commit: str) -> None:
@@ -60,6 +60,8 @@ class ModelCache:
 
 def is_whole(snapshot: Path) -> bool:
     folder = Folder(snapshot)
+    if not folder.has("config.json"):
+        return all(map(folder.has, ADAPTER_FILES))
     try:
         return all(map(folder.has, ["config.json", *weight_files(folder)]))
     except CheckpointError:
