@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fp8_server.llm import LLM
+    from fp8_server.sender import WeightSender
 
-__all__ = ["LLM"]
+__all__ = ["LLM", "WeightSender"]
 
 
 def __getattr__(name: str) -> Any:
@@ -14,4 +15,8 @@ def __getattr__(name: str) -> Any:
         from fp8_server.llm import LLM
 
         return LLM
+    if name == "WeightSender":
+        from fp8_server.sender import WeightSender
+
+        return WeightSender
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

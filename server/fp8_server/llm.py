@@ -13,10 +13,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fp8_loaders.updates.tensors import Weight, by_tensor_name
 from fp8_server.conventions import OPENAI
+from fp8_server.engine import orders
+from fp8_server.engine.live.engine import LiveEngine
 from fp8_server.engine.options import EngineOptions
-from fp8_server.engine.run.engine import Engine
-from fp8_server.engine.workers.start import start_engine
+from fp8_server.engine.workers.start import start_live_engine
 from fp8_server.text.chat import ChatModel, ChatOptions
 from fp8_server.text.completion import Completion, completion_of
 from fp8_server.text.events import Delta
@@ -52,11 +54,16 @@ class LLM:
         speculate: int = 0,
         drafter: str | None = None,
         fixed_drafts: bool = False,
+        max_loras: int | None = None,
+        max_lora_rank: int | None = None,
+        lora_adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         keywords = {name: value for name, value in locals().items() if name not in ("self", "id_or_folder")}
         keywords |= {"device": str(device), "dtype": str(dtype).removeprefix("torch.")}
-        options = EngineOptions(os.fspath(id_or_folder), **keywords)
-        self._engine: Engine | None = start_engine(options)
+        named = keywords.pop("lora_adapters") or {}
+        adapters = tuple(orders.LoadAdapter(name, os.fspath(source)) for name, source in named.items())
+        options = EngineOptions(os.fspath(id_or_folder), **keywords, adapters=adapters, weight_updates=True)
+        self._engine: LiveEngine | None = start_live_engine(options)
         self._vocabulary = Vocabulary(self._engine.info.folder)
         self._vocabulary.mark_special(self._engine.info.eos_token_ids)
         self._chat_models: dict[str | None, ChatModel] = {}
@@ -77,17 +84,20 @@ class LLM:
     ) -> list[Completion]:
         """Continue each prompt, given as text or token ids. A temperature of 0 is greedy.
 
-        `settings` are further fields of a request, such as `stop`, `logprobs` or `min_p`, or a JSON `schema`.
+        `settings` are further fields of a request, such as `stop`, `logprobs` or `adapter`, or a JSON `schema`.
         `per_prompt` has each prompt's own settings, which win. By default, only a terminal gets a `progress` bar.
         """
         settings |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         settings |= {"repetition_penalty": repetition_penalty, "seed": seed}
         listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        given = _for_each(listed, settings, per_prompt)
+        adapters = [each.pop("adapter", None) for each in given]
         if per_prompt is None:
+            settings.pop("adapter", None)
             read = [PromptSettings.read(settings)] * len(listed)
         else:
-            read = [PromptSettings.read(each) for each in _for_each(listed, settings, per_prompt)]
-        return self._run(list(map(self._prompt_job, listed, read)), progress)
+            read = [PromptSettings.read(each) for each in given]
+        return self._run(list(map(self._prompt_job, listed, read)), adapters, progress)
 
     def chat(
         self,
@@ -108,21 +118,59 @@ class LLM:
             self._chat_models[chat_template] = ChatModel(info.folder, self._vocabulary, ChatOptions(chat_template))
         listed = [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
         given = _for_each(listed, settings | {"max_new_tokens": max_new_tokens}, per_prompt)
+        adapters = [each.pop("adapter", None) for each in given]
         read = [ChatSettings.read(each | {"messages": messages}) for messages, each in zip(listed, given, strict=True)]
         model = self._chat_models[chat_template]
         turns = [model.turn(each.conversation(OPENAI, each.prompt_room(info), each.answer())) for each in read]
         makers = [partial(each.job, self._vocabulary, info) for each in read]
         picking = {index: job for index, turn in enumerate(turns) if (job := turn.picking_job(makers[index]))}
-        picks = dict(zip(picking, (each.text for each in self._run(list(picking.values()), progress)), strict=True))
+        picked = self._run(list(picking.values()), [adapters[index] for index in picking], progress)
+        picks = dict(zip(picking, (each.text for each in picked), strict=True))
         jobs = [
             turn.reply_job(makers[index], read[index].max_new_tokens, picks.get(index))
             for index, turn in enumerate(turns)
         ]
-        return self._run(jobs, progress)
+        return self._run(jobs, adapters, progress)
 
-    def logits(self, token_ids: Iterable[int]) -> Tensor:
+    def logits(self, token_ids: Iterable[int], *, adapter: str | None = None) -> Tensor:
         """float32 [tokens, vocab] on the CPU, through the serving path and its KV cache."""
-        return self._open_engine().logits(_token_ids(token_ids))
+        self._open_engine().require_ready()
+        return self._open_engine().logits(_token_ids(token_ids), adapter)
+
+    def load_adapter(self, name: str, id_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> None:
+        """Load a LoRA adapter that PEFT has saved, in place of any that has this name."""
+        self._open_engine().carry_out(orders.LoadAdapter(name, os.fspath(id_or_folder), revision, replaces=True))
+
+    def unload_adapter(self, name: str) -> None:
+        self._open_engine().carry_out(orders.UnloadAdapter(name))
+
+    def load_weights(
+        self,
+        weights: str | os.PathLike[str] | Mapping[str, Weight] | Iterable[tuple[str, Weight]],
+        *,
+        revision: str | None = None,
+    ) -> None:
+        """Replace the weights where they lie, by another checkpoint's of the same model or by named tensors.
+
+        Floats are quantized as the served weights were. If it raises ValueError, nothing has changed.
+        """
+        engine = self._open_engine()
+        if isinstance(weights, str | os.PathLike):
+            engine.carry_out(orders.LoadWeights(os.fspath(weights), revision))
+            return
+        if revision is not None:
+            raise ValueError("revision is for a model on the hub. Leave it out for tensors.")
+        tensors = by_tensor_name(weights)
+        if isinstance(weights, Mapping):
+            engine.check(tensors)
+        engine.write(tensors)
+
+    def sleep(self) -> None:
+        """Lend the GPU's memory to others until `wake`. The weights wait in the host's memory."""
+        self._open_engine().carry_out(orders.Sleep())
+
+    def wake(self) -> None:
+        self._open_engine().carry_out(orders.Wake())
 
     def close(self) -> None:
         """Give the model's memory back."""
@@ -138,7 +186,7 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_engine(self) -> Engine:
+    def _open_engine(self) -> LiveEngine:
         if self._engine is None:
             raise ValueError("This LLM was closed. Make a new one.")
         return self._engine
@@ -156,13 +204,14 @@ class LLM:
             return replace(job, sampling=replace(job.sampling, grammar=answer.grammar(self._vocabulary)))
         return job
 
-    def _run(self, jobs: list[Job], progress: bool | None) -> list[Completion]:
+    def _run(self, jobs: list[Job], adapters: list[str | None], progress: bool | None) -> list[Completion]:
         engine = self._open_engine()
+        engine.require_ready()
         running: dict[int, list[Delta]] = {index: [] for index in range(len(jobs))}
         results: dict[int, Completion] = {}
         try:
             for index, job in enumerate(jobs):
-                engine.add(job.request(index))
+                engine.add(replace(job.request(index), adapter=adapters[index]))
             choices = [Choice(index, job, self._vocabulary) for index, job in enumerate(jobs)]
             with _progress_bar(len(jobs), progress) as advance:
                 while engine.has_work:

@@ -48,6 +48,8 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         if name in flags:
             raise ValueError(f"`{name}` does not apply to replicas: {reason}.")
     set_up = set_up_from(flags)
+    if set_up.options.weight_updates:
+        raise ValueError("`enable-weight-updates` does not apply to replicas: a change would reach only one of them.")
     device = "cuda" if set_up.options.device == "auto" else set_up.options.device
     if device not in ("cpu", "cuda"):
         raise ValueError(f"Ray chooses each replica's GPUs, so `device` must be cuda or cpu, not {device!r}.")

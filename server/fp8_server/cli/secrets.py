@@ -12,15 +12,17 @@ _MAX_FILE_BYTES = 64 * 1024
 _ASSIGNMENT = re.compile(r"^(export\s+)?[A-Z_]*(API_KEY|_TOKEN)\s*=\s*")
 
 
-def api_keys(given: list[str] | None, file: str | None, variables: Sequence[str]) -> tuple[str, ...]:
+def api_keys(
+    given: list[str] | None, file: str | None, variables: Sequence[str], flag: str = "--api-key"
+) -> tuple[str, ...]:
     """The variables are read here, since typer would split one at its spaces, and take an empty one for none."""
-    keys = [one_line(key, "--api-key") for key in given or ()]
+    keys = [one_line(key, flag) for key in given or ()]
     if file is not None:
         keys.append(from_file(file, "--api-key-file"))
     keys = keys or [key for key in map(from_environment, variables) if key is not None]
     bare = [unquoted(key) for key in keys]
     if "" in bare:  # A secret that failed to load must not open the server.
-        raise ValueError("--api-key is empty. Give a key, or leave out its flags and variables to serve without one.")
+        raise ValueError(f"{flag} is empty. Give a key, or leave out its flags and variables to serve without one.")
     return tuple(dict.fromkeys([*bare, *keys]))  # A client that reads the same store sends the quotes too.
 
 

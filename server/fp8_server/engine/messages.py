@@ -47,6 +47,13 @@ class Reasoning:
     budget: int | None = None  # After this many tokens of reasoning, the closing marker is forced.
 
 
+class Seat(NamedTuple):
+    """An adapter's place on the device, which it keeps while any request of the engine uses it."""
+
+    serial: int  # No two loads of an adapter have the same.
+    slot: int
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     id: int
@@ -61,6 +68,8 @@ class Request:
     cache_salt: str | None = None  # Prefixes are shared only among requests with the same salt.
     priority: int = 0  # A lower one runs first.
     reasoning: Reasoning | None = None
+    adapter: str | None = None  # Its name, for which a `LiveEngine` finds the `seat`.
+    seat: Seat | None = None
 
 
 class Logprobs(NamedTuple):

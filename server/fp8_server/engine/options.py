@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
+from fp8_server.engine.orders import LoadAdapter
+
 
 class Flag(NamedTuple):
     """Annotates a field, which gives the flag its type and default. A switch inverts its field's default."""
@@ -17,6 +19,7 @@ class Flag(NamedTuple):
 
 
 OURS = "FP8_SERVER_"
+DEFAULT_ADAPTER_SLOTS = 8
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _KV_DTYPES = ("auto", "fp8_e4m3fn", "model")
 _BACKENDS = ("auto", "fbgemm", "scaled-mm", "triton", "reference")
@@ -56,7 +59,24 @@ class EngineOptions:
         None
     )
     fixed_drafts: Annotated[bool, Flag("Speculation", "Always draft that many, for measuring.", prefix=OURS)] = False
+    max_loras: Annotated[int | None, Flag("Weights", "Adapters in one step.", prefix=OURS, least=1)] = None
+    max_lora_rank: Annotated[int | None, Flag("Weights", "The largest rank of an adapter.", prefix=OURS, least=1)] = (
+        None
+    )
+    weight_updates: Annotated[
+        bool, Flag("Weights", "Add the routes that change weights.", name="enable-weight-updates", prefix=OURS)
+    ] = False
+    adapters: tuple[LoadAdapter, ...] = ()
     rendezvous: Rendezvous | None = None
+
+    @property
+    def adapter_slots(self) -> int:
+        return self.max_loras or min(len(self.adapters), DEFAULT_ADAPTER_SLOTS)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether its engine takes orders."""
+        return self.weight_updates or self.adapter_slots > 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,3 +93,7 @@ class EngineInfo:
     max_batch_total_tokens: int
     summary: dict[str, Any]  # What was loaded and how it runs, as JSON data.
     page_tokens: int = 1  # The KV cache is given out in pages of this many tokens.
+    ranks: int = 1
+    adapter_slots: int = 0
+    adapters: tuple[tuple[str, str], ...] = ()  # The names and sources of those that it began with.
+    takes_updates: bool = False

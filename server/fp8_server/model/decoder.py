@@ -12,6 +12,7 @@ from fp8.ops.activations import soft_cap
 from fp8.ops.norms import Norm, NormedUpdate, Update, add_norm
 from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.architecture import Architecture, Branch
+from fp8_server.model.blocks.adapters import NO_TILES, AdapterSlots, AdapterTiles
 from fp8_server.model.blocks.base import Builder, Input, Module
 from fp8_server.model.blocks.embeddings import StemModule
 from fp8_server.model.blocks.projection import Dense, Execution, Projection
@@ -43,12 +44,19 @@ class Decoder:
     """One rank's part of a model. Only the first rank has the embeddings and the output layer."""
 
     def __init__(
-        self, architecture: Architecture, weights: LoadedWeights, positions: int, execution: Execution
+        self,
+        architecture: Architecture,
+        weights: LoadedWeights,
+        positions: int,
+        execution: Execution,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         self.architecture = architecture
         self.execution = execution
         self.device = execution.device
-        builder = Builder(weights, execution, architecture.hidden_size, positions)
+        self.positions = positions
+        self.adapters = adapters
+        builder = Builder(weights, execution, architecture.hidden_size, positions, adapters=adapters)
         branches = list(architecture.branches())
         modules = [build_branch(branch, replace(builder, prefix=prefix)) for prefix, branch in branches]
         stateful = max(index for index, (_, branch) in enumerate(branches) if branch.block.mixes_tokens) + 1
@@ -64,8 +72,12 @@ class Decoder:
         elif self._tables:
             self._head = Dense(self._tables[0], None, exact=True)
 
-    def forward(self, token_ids: Tensor, step: StepState, wanted: Tensor | None = None) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, step: StepState, wanted: Tensor | None = None, tiles: AdapterTiles = NO_TILES
+    ) -> Tensor:
         """Append the tokens to the caches, and return the final hidden states of the `wanted` rows, or of all."""
+        if self.adapters:
+            self.adapters.tiles = tiles.of_all
         residual, layer_inputs = self._embed(token_ids)
         step = step._replace(layer_inputs=layer_inputs)
         update = None
@@ -76,6 +88,8 @@ class Decoder:
             if not len(wanted):
                 return residual
             update = update.rows(wanted)
+            if self.adapters:
+                self.adapters.tiles = tiles.of_wanted
         for branch in self._for_wanted_rows:
             update = branch.forward(residual, update, step)
         return real_values(add_norm(residual, update, self._final_norm, None))

@@ -39,19 +39,20 @@ def shard_model(model: PlannedModel, shard: Shard) -> PlannedModel:
     """Tensor parallelism. The first rank alone has the embeddings and the output layer."""
     architecture = model.architecture
     require_rank_count(architecture, shard.size)
-    slices = {
-        prefix + linear.module: _slice(linear, shard)
-        for prefix, group in architecture.linears()
-        for linear in group.members
-    }
     kv_heads = {module: state.heads.units_of(shard) for module, state in architecture.kv_states().items()}
-    plan = shard_plan(model.plan, slices, kv_heads)
+    plan = shard_plan(model.plan, slices_of(architecture, shard), kv_heads)
     if shard.rank:
         elsewhere = {architecture.head, *architecture.stem_names}
         linears = {name: group for name, group in plan.linears.items() if name not in elsewhere}
         tensors = {name: tensor for name, tensor in plan.tensors.items() if name not in elsewhere}
         plan = replace(plan, linears=linears, tensors=tensors)
     return PlannedModel(architecture, plan, shard)
+
+
+def slices_of(architecture: Architecture, shard: Shard) -> dict[str, Slice]:
+    """By linear module."""
+    groups = architecture.linears()
+    return {prefix + linear.module: _slice(linear, shard) for prefix, group in groups for linear in group.members}
 
 
 def require_rank_count(architecture: Architecture, size: int) -> None:

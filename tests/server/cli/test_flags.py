@@ -18,6 +18,7 @@ from fp8_server.engine.options import EngineOptions
 DOCS = Path(__file__).parents[3] / "docs"
 SHOWN = [each for each in flag_reader().params if not each.hidden and each.name != "version"]
 LLM_KEYWORDS = list(inspect.signature(llm.LLM).parameters.values())[1:]
+LLM_KEYWORDS = [each for each in LLM_KEYWORDS if each.name != "lora_adapters"]
 
 
 def documented():
@@ -54,13 +55,13 @@ def test_each_switch_and_count_reaches_its_own_field(monkeypatch, owner, part):
     declared = {each.name for each in flags.declared_by(owner)}
     for flag in (each for each in SHOWN if each.name in declared and (each.is_flag or each.metavar == "N")):
         monkeypatch.setattr(os, "environ", {flag.envvar: "true" if flag.is_flag else "77"})
-        value = getattr(getattr(set_up_from({"model-id": "m"}), part), flag.name)
+        value = getattr(getattr(set_up_from({"model-id": "m", "api-key": "k"}), part), flag.name)
         assert value == (not getattr(owner("m"), flag.name) if flag.is_flag else 77), flag.name
 
 
 def test_llm_takes_the_engines_options_with_their_defaults():
     declared = {each.name: each.default for each in dataclasses.fields(EngineOptions)}
-    not_taken = ("model_id", "hub_cache", "prefix_caching", "enforce_eager", "rendezvous")
+    not_taken = ("model_id", "hub_cache", "prefix_caching", "enforce_eager", "rendezvous", "adapters", "weight_updates")
     assert {each.name: each.default for each in LLM_KEYWORDS} == {
         name: default for name, default in declared.items() if name not in not_taken
     }
@@ -74,4 +75,4 @@ def test_llm_passes_each_argument_to_the_option_of_its_name(monkeypatch):
     given = {each.name: each.name for each in LLM_KEYWORDS}
     with pytest.raises(InterruptedError) as caught:
         llm.LLM("m", **given)
-    assert caught.value.args == (given,)
+    assert caught.value.args == (given | {"adapters": (), "weight_updates": True},)

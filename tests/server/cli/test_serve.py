@@ -154,7 +154,7 @@ def notes_for(monkeypatch, arguments, variables):
 @pytest.mark.parametrize(
     ("arguments", "variables", "complaint"),
     [
-        ([], {"LORA_ADAPTERS": "a,b"}, "--lora-adapters is not supported"),
+        ([], {"ROPE_SCALING": "linear"}, "--rope-scaling is not supported"),
         (["--rope-scaling=dynamic"], {}, "config.json"),
         (["--ngrok"], {}, "--ngrok is not supported"),
         (["--speculate"], {}, "--speculate"),

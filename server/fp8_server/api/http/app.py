@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from fp8_server.api.http.bodies import Body
+from fp8_server.api.http.control_routes import control_routes
 from fp8_server.api.http.errors import ApiError, as_api_error
 from fp8_server.api.http.exchange import Route, to_json
 from fp8_server.api.http.records import Trace, current_request, recorded
@@ -54,6 +55,8 @@ def create_app(service: Service, routes: Sequence[Route], trace: Trace | None = 
     for route in routes:
         _add_route(app, service, route)
     _add_status_routes(app, service)
+    if service.info.takes_updates:
+        app.include_router(control_routes(service))
     return app
 
 
@@ -91,7 +94,7 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         """The model, the limits, and how the engine runs."""
         return {
             "model_id": settings.model_id,
-            "model_sha": service.info.model_sha,
+            "model_sha": service.control.status.model_sha,
             "model_pipeline_tag": service.info.pipeline_tag,
             "max_concurrent_requests": settings.max_concurrent_requests,
             "max_best_of": settings.max_best_of,
@@ -108,21 +111,25 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
             "vocab_size": service.info.vocab_size,
             "served_model_names": names,
             "conventions": settings.conventions.name,
-            "fingerprint": service.info.summary.get("fingerprint"),
+            "fingerprint": service.control.status.fingerprint,
+            "weight_version": service.control.status.version,
             "warnings": service.info.summary.get("warnings", []),
-            "engine": service.info.summary,
+            "engine": service.info.summary | {"fingerprint": service.control.status.fingerprint},
         }
 
     @app.get("/v1/models", tags=["OpenAI"])
     async def models() -> dict[str, Any]:
-        """The one model that is served, under each of its names."""
-        return {"object": "list", "data": [await model(name) for name in names]}
+        """The model that is served, under each of its names, and its adapters."""
+        return {"object": "list", "data": [await model(name) for name in (*names, *service.control.adapters)]}
 
     @app.get("/v1/models/{name:path}", tags=["OpenAI"], responses={"default": {"description": "An error."}})
     async def model(name: str) -> dict[str, Any]:
-        """That model, which answers to any name."""
+        """An adapter, or the model. Without adapters, the model answers to any name."""
         card = {"id": name, "object": "model", "created": started, "owned_by": "fp8-server"}
-        return card | {"root": settings.model_id, "max_model_len": service.info.max_total_tokens}
+        card["root"] = settings.model_id
+        if adapter := service.control.adapter_for(None, name):
+            card |= {"root": service.control.adapters[adapter], "parent": settings.model_name}
+        return card | {"max_model_len": service.info.max_total_tokens}
 
     @app.get("/version", tags=["Status"])
     async def version() -> dict[str, str]:

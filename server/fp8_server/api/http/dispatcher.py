@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fp8_server.api.http.errors import ApiError, generation_failed, incomplete, invalid, overloaded, unhealthy
 from fp8_server.api.http.metrics import Metrics
@@ -30,6 +30,8 @@ class Generation:
     def __init__(self) -> None:
         self.choices: list[Choice] = []
         self.request_ids: list[int] = []
+        self.adapter: str | None = None
+        self.weight_versions: tuple[str, ...] = ()  # That have made its tokens, if the weights can change.
         self.unfinished = 0
         self.error: ApiError | None = None
         self.cached_by_prompt: dict[int, int] = {}
@@ -128,6 +130,8 @@ class Dispatcher:
         self._queued: dict[int, int] = {}  # Prompt lengths of the jobs that have not started.
         metrics.vllm.unstarted = self._queued
         self.closed_because: str | None = None
+        self.on_close: list[Callable[[str], None]] = []
+        self.weight_version: str | None = None
 
     def check_health(self) -> None:
         if self.closed_because:
@@ -171,7 +175,17 @@ class Dispatcher:
             self._live[request_id] = _Live(generation, choice)
             self._queued[request_id] = len(choice.job.prompt)
         pairs = zip(jobs, generation.request_ids, strict=True)
-        self._engine.send(Add(tuple(job.request(request_id) for job, request_id in pairs)))
+        requests = tuple(job.request(request_id) for job, request_id in pairs)
+        if generation.adapter:
+            requests = tuple(replace(request, adapter=generation.adapter) for request in requests)
+        self._engine.send(Add(requests))
+
+    def change_weights(self, version: str) -> None:
+        """All tokens from now on are of this version."""
+        self.weight_version = version
+        for live in self._live.values():
+            if live.last_token_at is not None:
+                self._note_version(live.generation)
 
     def fail(self, generation: Generation, error: ApiError) -> None:
         self._abort(generation)
@@ -182,6 +196,8 @@ class Dispatcher:
         self.closed_because = reason
         for generation in self._admitted:
             self.fail(generation, incomplete(reason))
+        for callback in self.on_close:
+            callback(reason)
 
     def on_report(self, report: StepReport) -> None:
         now = time.monotonic()
@@ -231,6 +247,11 @@ class Dispatcher:
             generation.first_token_at = now
         prompt = id(live.choice.job.prompt)
         generation.cached_by_prompt.setdefault(prompt, token.cached_tokens)
+        self._note_version(generation)
+
+    def _note_version(self, generation: Generation) -> None:
+        if self.weight_version and generation.weight_versions[-1:] != (self.weight_version,):
+            generation.weight_versions += (self.weight_version,)
 
     def _abort(self, generation: Generation) -> None:
         if running := tuple(each for each in generation.request_ids if self._live.pop(each, None)):

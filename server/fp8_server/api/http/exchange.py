@@ -53,6 +53,9 @@ class Translation(ABC):
     def event(self, generation: Generation, delta: Delta) -> str:
         """Runs once for each streamed token, so it must be quick."""
 
+    def name_weights(self, versions: str) -> None:  # noqa: B027
+        """Hears which versions of the weights have made the reply so far, on a server whose weights can change."""
+
     def closing_events(self, generation: Generation) -> str:
         return ""
 
@@ -112,9 +115,12 @@ class Exchange(Response):
             service.dispatcher.check_room(1)  # Before the body is read: refusing must be cheaper than serving.
             body = await service.read_body(request, self._route.body)
             self._record.adopt_id(getattr(body, "request_id", None))
+            names = (getattr(body, "adapter_id", None), getattr(body, "model", None))
+            self._record.adapter = service.control.adapter_for(*names)
             translation = self._route.translate(service, body)
             with service.dispatcher.admit(translation.sequences) as generation:
                 generation.arrived_at = self._record.arrived_at
+                generation.adapter = self._record.adapter
                 self._record.generation = generation
                 watcher = asyncio.create_task(self._watch_client(receive, generation))
                 try:
@@ -155,6 +161,8 @@ class Exchange(Response):
     async def _answer(self, translation: Translation, generation: Generation, send: Send) -> None:
         outputs = await generation.take_all()
         timings = self._record_success(generation)
+        if versions := ",".join(generation.weight_versions):
+            translation.name_weights(versions)
 
         def write() -> bytes:
             return to_json(translation.reply(generation, outputs)).encode()
@@ -169,6 +177,7 @@ class Exchange(Response):
             "x-generated-tokens": generation.generated_tokens,
             "x-time-per-token": int(timings["per_token"] * 1000),
             **{f"x-{part}-time": int(timings[part] * 1000) for part in ("total", "validation", "queue", "inference")},
+            **({"x-weight-version": versions} if versions else {}),
         }
         await self._send_headers(translation, headers, send)
         # Each piece waits for the client to take the last, so the request keeps its slots until it has read them all.
@@ -181,9 +190,16 @@ class Exchange(Response):
         await self._send_headers(translation, headers, send)
         send = self._record.send
         to_event = translation.event
+        told: tuple[str, ...] = ()
         try:
             while True:
-                text = "".join([to_event(generation, delta) for delta in await generation.take()])
+                deltas = await generation.take()
+                text = ""
+                if generation.weight_versions != told:
+                    told = generation.weight_versions
+                    translation.name_weights(",".join(told))
+                    text = f": weight-version {','.join(told)}\n\n"
+                text += "".join([to_event(generation, delta) for delta in deltas])
                 if generation.done:
                     break
                 await send({"type": "http.response.body", "body": text.encode() or b":\n\n", "more_body": True})

@@ -29,6 +29,7 @@ class RequestRecord:
     arrived_at: float = field(default_factory=time.monotonic)
     body_bytes: int = 0
     form: type[Body] | None = None  # Of its body, once that is known.
+    adapter: str | None = None
     status: int | None = None
     error: ApiError | None = None
     generation: Generation | None = None

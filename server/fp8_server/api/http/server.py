@@ -27,6 +27,7 @@ from fp8_server.text.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 2  # For error replies to go out once the requests have been ended.
+_REFUSING_SECONDS = 1  # After the engine's loss, so that requests that are on their way get a 503 and not a reset.
 _SWITCH_SECONDS = 0.001  # How long a busy worker can keep the interpreter from the event loop. Python's own is 5 ms.
 
 
@@ -117,7 +118,9 @@ class _Server(uvicorn.Server):
 
     def _on_engine_loss(self, reason: str, details: str) -> None:
         logger.error("%s Stopping.", details)
-        self._stop(reason, 1)
+        self._status = 1
+        self._service.dispatcher.close(reason)
+        asyncio.get_running_loop().call_later(_REFUSING_SECONDS, self._stop, reason, 1)
 
     def _stop(self, reason: str, status: int) -> None:
         self._status = self._status or status

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 
 from fp8_server.api.http.bodies import Body, BodyNotes, parse_body, read_bytes
+from fp8_server.api.http.control import Control
 from fp8_server.api.http.dispatcher import Dispatcher
 from fp8_server.api.http.errors import ApiError, ContextError, invalid, overloaded
 from fp8_server.api.http.metrics import Metrics
@@ -55,12 +56,18 @@ class Service:
         )
         self.metrics = Metrics(info, settings, self.max_input_tokens)
         self.dispatcher = Dispatcher(engine, vocabulary, self.metrics, settings)
+        self.control = Control(engine, self.dispatcher, info, settings)
         self.version = installed_version()
         self.compute_type = re.sub(r"[^!-~]+", "-", settings.compute_type or f"1-{info.device_name.lower()}")
         self._workers = Workers(settings.validation_workers)
         self._seeds = random.Random(settings.seed)
         self._large_bodies: set[RequestRecord] = set()
         self._warnings: set[str] = set()
+
+    @property
+    def model_name(self) -> str:
+        """For the reply to the current request."""
+        return current_request.get().adapter or self.settings.model_name
 
     def close(self) -> None:
         self._workers.close()
@@ -70,12 +77,12 @@ class Service:
             self._warnings.add(message)
             logger.warning(message)
 
-    def authorize(self, request: Request) -> None:
-        if not self.settings.api_keys:
+    def authorize(self, request: Request, as_admin: bool = False) -> None:
+        if not (self.settings.api_keys or as_admin):
             return
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         offers = [token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-        keys = map(os.fsencode, self.settings.api_keys)
+        keys = map(os.fsencode, self.settings.admin_keys if as_admin else self.settings.api_keys)
         if not any(hmac.compare_digest(offer.encode("latin-1"), key) for key in keys for offer in offers):
             raise ApiError(401, "unauthorized", "This server needs its key, as `Authorization: Bearer <key>`.")
 

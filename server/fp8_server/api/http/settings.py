@@ -45,6 +45,9 @@ class Settings:
     tool_call_parser: str | None = None  # By vLLM's name. None finds the format from the template.
     reasoning_parser: str | None = None  # Likewise.
     api_keys: tuple[str, ...] = field(default=(), repr=False)  # Any of them will do. Without one, none is needed.
+    admin_keys: tuple[str, ...] = field(default=(), repr=False)  # For the routes that change weights.
+    weight_sources: tuple[str, ...] = ()  # Absolute folders, patterns of hub ids, and tcp://HOST.
+    update_seconds: float = 300  # How long a trainer may be silent in the middle of an update.
     cors_origins: tuple[str, ...] = ("*",)
     compute_type: str | None = None
     docker_label: str | None = None

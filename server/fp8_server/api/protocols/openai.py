@@ -87,7 +87,7 @@ class StreamOptions(Schema):
 class OpenAiBody(ConventionalBody, SamplingFields, AnswerFields):
     without_effect = (*BOOKKEEPING, "spaces_between_special_tokens", "prediction")
 
-    model: str | None = Field(None, description="Any value is accepted.")
+    model: str | None = Field(None, description="An adapter, or the model. Without adapters, any value is accepted.")
     max_tokens: TokenCount | None = Field(None, description="By default, the rest of the context.", examples=[20])
     n: int = Field(1, ge=1, le=128)
     stream: bool = False
@@ -131,11 +131,18 @@ class OpenAiTranslation(Translation):
         self._identity = {
             "id": f"{self.id_prefix}-{body.request_id or secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": settings.model_name,
+            "model": service.model_name,
             "system_fingerprint": f"fp8-server-{service.version}",
         }
-        # Everything that comes before a chunk's one choice, written once.
-        self.chunk_start = f'data: {to_json(self._identity)[:-1]},"object":"{self.chunk_object}","choices":['
+        self.chunk_start = self._start_of_chunks()
+
+    def _start_of_chunks(self) -> str:
+        """Everything that comes before a chunk's one choice, written once."""
+        return f'data: {to_json(self._identity)[:-1]},"object":"{self.chunk_object}","choices":['
+
+    def name_weights(self, versions: str) -> None:
+        self._identity["system_fingerprint"] = f"fp8-server-{self.service.version}-weights-{versions}"
+        self.chunk_start = self._start_of_chunks()
 
     def envelope(self, generation: Generation, choices: list[dict[str, Any]]) -> dict[str, Any]:
         usage: dict[str, Any] = _usage(self.maker.prompt_tokens(generation), generation.generated_tokens)

@@ -25,11 +25,10 @@ from fp8_server.text.schema import (
     Schema,
     StopText,
     TokenCount,
-    refused,
 )
 
 Probability = Annotated[float, Field(gt=0, lt=1)]
-Adapter = Annotated[Any, refused("This server has no adapters. Leave it out to use the base model")]
+Adapter = Annotated[str | None, Field(description="The name of a LoRA adapter, as /v1/models lists it.")]
 
 
 class Grammar(Schema):
@@ -70,6 +69,10 @@ class GenerateBody(Body):
     parameters: Parameters = Field(
         default_factory=lambda: Parameters(do_sample=True), examples=[{"max_new_tokens": 20}]
     )
+
+    @property
+    def adapter_id(self) -> str | None:
+        return self.parameters.adapter_id
 
 
 class RootBody(GenerateBody):

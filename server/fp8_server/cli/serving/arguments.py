@@ -13,7 +13,7 @@ from fp8_server.cli.serving import speculation, tgi_flags, vllm_flags
 NOTES = "fp8_server.notes"  # The key, in the context's `meta`, of what the log should say about these arguments.
 
 _TRUTH_VALUES = ("true", "false", "1", "0", "yes", "no", "on", "off")
-_TAKE_SEVERAL = ("--served-model-name", "--api-key")
+_TAKE_SEVERAL = ("--served-model-name", "--api-key", "--lora-modules")
 
 
 class ServeCommand(TyperCommand):

@@ -12,7 +12,7 @@ import typer
 
 from fp8_server.api.http.settings import Settings
 from fp8_server.cli import flags, logs, secrets
-from fp8_server.cli.serving import arguments, replies, tgi_flags
+from fp8_server.cli.serving import arguments, replies, tgi_flags, weights
 from fp8_server.engine.options import EngineOptions, Rendezvous
 from fp8_server.engine.workers import launch
 
@@ -44,9 +44,10 @@ _ENGINE_FLAGS = [
 ]
 _HTTP_FLAGS = flags.declared_by(Settings)
 _REPLY_FLAGS = list(inspect.signature(replies.read_flags).parameters.values())[1:]
+_WEIGHT_FLAGS = list(inspect.signature(weights.read_flags).parameters.values())[2:]
 
 
-@flags.takes([*_ENGINE_FLAGS, *_HTTP_FLAGS, *_REPLY_FLAGS, *tgi_flags.parameters()])
+@flags.takes([*_ENGINE_FLAGS, *_HTTP_FLAGS, *_REPLY_FLAGS, *_WEIGHT_FLAGS, *tgi_flags.parameters()])
 def read_flags(
     context: typer.Context,
     model: Annotated[str | None, typer.Option(hidden=True)] = None,  # Where the first argument is put.
@@ -130,7 +131,14 @@ def read_flags(
 
     rendezvous = launch.torchrun_rendezvous()
     local_ranks = _count_local_ranks(num_shard, sharded, rendezvous)
-    options = EngineOptions(rendezvous=rendezvous, **{each.name: values[each.name] for each in _ENGINE_FLAGS})
+    if _source(context, "admin_key") != "COMMANDLINE":
+        values["admin_key"] = None
+    for_engine, for_http = weights.read_flags(
+        values, api_keys, **{each.name: values[each.name] for each in _WEIGHT_FLAGS}
+    )
+    options = EngineOptions(
+        rendezvous=rendezvous, **{each.name: values[each.name] for each in _ENGINE_FLAGS} | for_engine
+    )
     settings = Settings(
         options.model_id,
         api_keys=api_keys,
@@ -139,8 +147,10 @@ def read_flags(
         docker_label=os.environ.get("DOCKER_LABEL"),
         **{each.name: values[each.name] for each in _HTTP_FLAGS},
         **reply_settings,
+        **for_http,
     )
-    return SetUp(options, settings, local_ranks, hostname, port, logging_set_up(json_output, api_keys), notes)
+    keys = (*api_keys, *settings.admin_keys)
+    return SetUp(options, settings, local_ranks, hostname, port, logging_set_up(json_output, keys), notes)
 
 
 def set_up_from(values: Mapping[str, Any]) -> SetUp:

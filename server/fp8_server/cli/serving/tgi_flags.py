@@ -30,7 +30,6 @@ IGNORED = {
     "env": "/info describes the running server",
 }
 REFUSED = {
-    "lora-adapters": "adapters are not loaded. Merge the adapter into the checkpoint",
     "rope-scaling": _ROPE_IN_CONFIG,
     "rope-factor": _ROPE_IN_CONFIG,
     "tokenizer-config-path": "the tokenizer comes from the checkpoint. Put the file in its folder",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_NO_LORA = "adapters are not loaded. Merge the adapter into the checkpoint"
+_UPDATES = "pass --enable-weight-updates, which turns on sleep and all changes of weights"
 _NO_TLS = "there is no TLS. Put a proxy in front of the server"
 _NO_PLUGINS = "no plug-ins are loaded. Leave the flag out"
 _NO_PROMPT_LOG = "prompts are never logged"
@@ -36,6 +36,7 @@ ACCEPTED_SWITCHES = {
 }
 # They tune a part of vLLM that is not here, and change no reply.
 IGNORED = {
+    "max-cpu-loras": "every loaded adapter stays in the host's memory",
     "block-size": "the KV cache's pages have a fixed size",
     "swap-space": "a preempted request is recomputed",
     "compilation-config": "nothing is compiled with torch.compile",
@@ -54,10 +55,8 @@ LIMITED = {
     "task": Limited(("auto", "generate"), "Only generation is served"),
 }
 REFUSED = {
-    "enable-lora": _NO_LORA,
-    "lora-modules": _NO_LORA,
-    "max-loras": _NO_LORA,
-    "max-lora-rank": _NO_LORA,
+    "enable-sleep-mode": _UPDATES,
+    "weight-transfer-config": _UPDATES,
     "enable-expert-parallel": "experts are split by --tensor-parallel-size alone. Leave the flag out",
     "no-enable-chunked-prefill": "prefill is always chunked. Raise --max-num-batched-tokens for larger chunks",
     "enable-log-requests": f"{_NO_PROMPT_LOG}. The access log has a line for each request",

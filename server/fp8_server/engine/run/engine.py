@@ -14,6 +14,7 @@ from fp8_server.engine.messages import (
     FinishReason,
     Logprobs,
     Request,
+    Seat,
     StepMethod,
     StepReport,
     Token,
@@ -59,13 +60,24 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._sequences) or self._launched is not None or self._unreported_abort
 
-    def add(self, request: Request) -> None:
+    @property
+    def is_computing(self) -> bool:
+        return self._launched is not None
+
+    @property
+    def requests(self) -> list[Request]:
+        return [sequence.request for sequence in self._sequences.values()]
+
+    def check(self, request: Request) -> None:
         self._check_tokens(request.prompt, self.info.max_total_tokens - 1)
         if request.id in self._sequences:
             raise ValueError(f"Request {request.id} is still running. Give each request its own id.")
         if request.max_new_tokens < 1:
             raise ValueError(f"max_new_tokens is {request.max_new_tokens}. Ask for at least 1.")
         self._check_listed_tokens(request)
+
+    def add(self, request: Request) -> None:
+        self.check(request)
         sequence = self._sequences[request.id] = Sequence(request, self.info.max_total_tokens)
         if request.sampling.grammar is None:
             self._enqueue(sequence, None)
@@ -122,11 +134,11 @@ class Engine:
             drafts=speculator.pacing.counts if (speculator := self._runner.speculator) else DraftCounts(),
         )
 
-    def logits(self, token_ids: list[int]) -> Tensor:
+    def logits(self, token_ids: list[int], seat: Seat | None = None) -> Tensor:
         """float32 [tokens, vocab] on the CPU, computed in the chunks and through the cache that a request would use."""
         assert not self.has_work
         self._check_tokens(token_ids, self.info.max_total_tokens)
-        sequence = self._sequences[0] = Sequence(Request(0, token_ids, 1, prompt_logprobs=0), len(token_ids))
+        sequence = self._sequences[0] = Sequence(Request(0, token_ids, 1, prompt_logprobs=0, seat=seat), len(token_ids))
         self._scheduler.add(sequence)
         pieces: list[Tensor] = []
         try:

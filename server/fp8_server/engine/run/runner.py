@@ -12,11 +12,13 @@ from torch import Tensor
 from fp8.ops.attention.batch import Room, padded_table, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8.ops.attention.shift import Shift
+from fp8.ops.lora.operands import NO_ADAPTER, lora_tiles
 from fp8_server.engine.run.graphs import Graphs
 from fp8_server.engine.run.speculation.speculator import Speculator
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.packing import Packing, graph_rooms, pack
 from fp8_server.engine.schedule.plan import Chunk, StepPlan
+from fp8_server.model.blocks.adapters import AdapterTiles
 from fp8_server.model.caches import Caches, shifted
 from fp8_server.model.decoder import Decoder
 from fp8_server.model.drafters.base import Pass
@@ -62,15 +64,28 @@ class Runner:
         self._graphs: Graphs | None = None
 
     def capture_graphs(self, max_total_tokens: int) -> None:
-        """Record a step for a ladder of sizes, with and without prompts."""
+        """Record a step for a ladder of sizes, with and without prompts, and with and without adapters."""
         self._rooms = graph_rooms(self._limits)
         forward = functools.partial(self._forward, ())
         # Largest first, so that the others fit in its memory.
-        steps = {room: (self._tables((), Packing(room, True, [], [], [])), forward) for room in reversed(self._rooms)}
+        steps = {
+            (room, adapted): (self._tables((), Packing(room, True, [], [], []), adapted), forward)
+            for room in reversed(self._rooms)
+            for adapted in ((True, False) if self.decoder.adapters else (False,))
+        }
         pages = max_total_tokens // PAGE_SIZE + 1
         self._graphs = Graphs(self.decoder.device, steps, self._limits.decode_rows * pages * len(self.caches.kinds))
         if self.speculator:
             self.speculator.capture_graphs(pages)
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._graphs is not None
+
+    def drop_graphs(self) -> None:
+        self._graphs = None
+        if self.speculator:
+            self.speculator.drop_graphs()
 
     def run(self, plan: StepPlan) -> Hidden:
         if self._announce:
@@ -79,10 +94,11 @@ class Runner:
             plan = plan.unrolled()
         device = self.decoder.device
         packing = pack(plan, self._rooms)
-        tables = self._tables(plan.chunks, packing)
+        adapted = bool(self.decoder.adapters) and any(chunk.adapter != NO_ADAPTER for chunk in plan.chunks)
+        tables = self._tables(plan.chunks, packing, adapted)
         wanted = packing.drawing + packing.scoring
         if packing.replayed and self._graphs:
-            hidden, features = self._graphs.replay(packing.room, tables)
+            hidden, features = self._graphs.replay((packing.room, adapted), tables)
             if "wanted" not in tables and (packing.scoring or len(packing.drawing) < len(plan.chunks)):
                 rows = upload({"wanted": np.array(wanted)}, device)["wanted"]
                 hidden, features = hidden[rows], None if features is None else features[rows]
@@ -91,7 +107,7 @@ class Runner:
         drawing = len(packing.drawing)
         return Hidden(hidden[:drawing], hidden[drawing : len(wanted)], None if features is None else features[:drawing])
 
-    def _tables(self, chunks: Sequence[Chunk], packing: Packing) -> dict[str, np.ndarray]:
+    def _tables(self, chunks: Sequence[Chunk], packing: Packing, adapted: bool = False) -> dict[str, np.ndarray]:
         room = packing.room
         width = self.drawn.shape[1]
         known = np.zeros(room.rows, np.int32)
@@ -113,6 +129,12 @@ class Runner:
             for row, chunk in zip(packing.first_rows, chunks, strict=True):
                 if not chunk.draws:
                     following[row + chunk.length - 1] = chunk.following
+        if adapted and (adapters := self.decoder.adapters):
+            slots = np.repeat([chunk.adapter for chunk in chunks], np.array([chunk.length for chunk in chunks], int))
+            slots = padded_table(slots.astype(np.int32), room.rows, NO_ADAPTER)
+            tables["adapters"] = lora_tiles(slots, adapters.count)
+            if "wanted" in tables:
+                tables["wanted_adapters"] = lora_tiles(slots[tables["wanted"]], adapters.count)
         return tables | self.caches.tables(chunks, room)
 
     def _forward(self, chunks: Sequence[Chunk], inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
@@ -126,7 +148,8 @@ class Runner:
         # One of the two is 0. A failed draw is negative, and becomes a harmless 0.
         token_ids = torch.maximum(inputs["known"], drawn.index_select(0, inputs["awaited"]))
         wanted = inputs.get("wanted")
-        hidden = self.decoder.forward(token_ids, step, wanted)
+        tiles = AdapterTiles(inputs.get("adapters"), inputs.get("wanted_adapters"))
+        hidden = self.decoder.forward(token_ids, step, wanted, tiles)
         if self.speculator is None:
             return hidden, None
         features = self.speculator.observe(Pass(token_ids, inputs["following"], []), step)

@@ -23,6 +23,7 @@ class Chunk(NamedTuple):
     following: int = 0  # Unless it draws: the token after it.
     drafts: int = 0  # How many follow its one token. Each of them draws too.
     depth: int = 0  # In an unrolled plan: 1 for the first draft, and so on.
+    adapter: int = -1  # Its slot, if it has one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ class StepPlan:
         numbers = array("i", [len(self.chunks)])
         for chunk in self.chunks:
             scored = chunk.scored
-            numbers.extend((chunk.start, chunk.length, chunk.draws, chunk.drafts))
+            numbers.extend((chunk.start, chunk.length, chunk.draws, chunk.drafts, chunk.adapter))
             numbers.extend((scored.start, scored.stop, len(chunk.places)))
             for places in chunk.places:
                 numbers.append(len(places))
@@ -57,6 +58,6 @@ class StepPlan:
 
 
 def _read_chunk(stream: Iterator[int]) -> Chunk:
-    start, length, draws, drafts, first_scored, scored_end, kinds = islice(stream, 7)
+    start, length, draws, drafts, adapter, first_scored, scored_end, kinds = islice(stream, 8)
     places = tuple(array("i", islice(stream, next(stream))) for _ in range(kinds))
-    return Chunk(start, length, places, bool(draws), range(first_scored, scored_end), drafts=drafts)
+    return Chunk(start, length, places, bool(draws), range(first_scored, scored_end), drafts=drafts, adapter=adapter)

@@ -9,7 +9,7 @@ from fp8.ops.attention.batch import CONTEXT_MULTIPLE
 from fp8_server.engine.schedule.cache import CacheManager
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.plan import Chunk, StepPlan
-from fp8_server.engine.schedule.sequence import Sequence
+from fp8_server.engine.schedule.sequence import Scoring, Sequence
 
 # While others decode, a step stays this small unless prompts pile up. Its rows then cost about five decode steps.
 SMOOTH_ROWS = 1536
@@ -33,6 +33,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.preemptions = 0
+        self.is_paused = False
         self._limits = limits
         self._arrivals = count()
 
@@ -50,8 +51,21 @@ class Scheduler:
             self.waiting.remove(sequence)
         self.cache.release(sequence)
 
+    def start_over(self) -> None:
+        """Forget all that is cached, so that sequences are recomputed. No step may be under way."""
+        for sequence in self.running:
+            self.cache.release(sequence)
+            insort(self.waiting, sequence, key=_turn)
+        self.running.clear()
+        self.cache.clear()
+        for sequence in self.waiting:
+            if sequence.request.prompt_logprobs is not None and len(sequence.tokens) == sequence.prompt_length:
+                sequence.scoring = Scoring(range(sequence.prompt_length - 1))
+
     def schedule(self) -> Scheduled:
         """The caller must run the plan."""
+        if self.is_paused:
+            return Scheduled(StepPlan(()), [])
         self.running.sort(key=_turn)
         taken: list[tuple[Chunk, Sequence]] = []
         tokens = self._prompt_budget()
@@ -149,4 +163,5 @@ class Scheduler:
         sequence.verifying = drafts
         draws = end == sequence.length
         following = 0 if draws else sequence.tokens[end]
-        return Chunk(start, length, places, draws, scored, tokens, sequence.awaited_row, following, drafts)
+        adapter = seat.slot if (seat := sequence.request.seat) else -1
+        return Chunk(start, length, places, draws, scored, tokens, sequence.awaited_row, following, drafts, 0, adapter)

@@ -64,6 +64,7 @@ class Sequence:
             self.tokens == other.tokens
             and self.prompt_length == other.prompt_length
             and self.request.cache_salt == other.request.cache_salt
+            and self.request.seat == other.request.seat
             and self.request.prompt_logprobs == other.request.prompt_logprobs
             and not (self.isolated or other.isolated)
         )
@@ -79,4 +80,5 @@ class Sequence:
 
     def _identity(self) -> bytes:
         """All but tokens that decides who may find its prefixes."""
-        return repr((self.request.cache_salt, self.twins)).encode()
+        seat = self.request.seat
+        return repr((self.request.cache_salt, self.twins, seat and seat.serial)).encode()

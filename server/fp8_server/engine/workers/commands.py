@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 from fp8_server.engine.messages import Request, StepReport, Token
 from fp8_server.engine.options import EngineInfo
+from fp8_server.engine.orders import Order, Outcome
 
 
 class Add(NamedTuple):
@@ -22,6 +23,16 @@ class Ping(NamedTuple):
 
 class Pong(NamedTuple):
     pass
+
+
+class Control(NamedTuple):
+    """Orders are carried out one after another, and each is answered with a `Done`."""
+
+    order: Order
+
+
+class Done(NamedTuple):
+    outcome: Outcome
 
 
 class Ready(NamedTuple):
@@ -46,5 +57,5 @@ class Stepped(NamedTuple):
         return StepReport(list(map(Token._make, self.tokens)), *self.rest)
 
 
-Command = Add | Abort | Ping
-Reply = Ready | StartFailed | Stepped | Pong
+Command = Add | Abort | Ping | Control
+Reply = Ready | StartFailed | Stepped | Pong | Done

@@ -10,36 +10,52 @@ import socket
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
 from fp8_server.engine.messages import Failure, Request, StepReport
 from fp8_server.engine.options import EngineInfo, EngineOptions
+from fp8_server.engine.orders import Order, Outcome
 from fp8_server.engine.workers.channel import Channel
-from fp8_server.engine.workers.commands import Abort, Add, Command, Ping, Pong, Ready, Reply, StartFailed, Stepped
+from fp8_server.engine.workers.commands import (
+    Abort,
+    Add,
+    Command,
+    Control,
+    Done,
+    Ping,
+    Pong,
+    Ready,
+    Reply,
+    StartFailed,
+    Stepped,
+)
 from fp8_server.engine.workers.watchdog import TICK_SECONDS, Watchdog
 
 if TYPE_CHECKING:
+    from fp8_server.engine.live.engine import LiveEngine
     from fp8_server.engine.run.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _EXIT_SECONDS = 10
+_PATIENCE_WITH_ORDERS = 10  # Weights may come from a slow disk, and no ping is answered meanwhile.
 # On a CPU, torch keeps a 16-bit kernel for each of the last 1024 shapes, and batches have ever new ones: over 700 MB.
 _ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
-def load_engine(options: EngineOptions) -> "Engine":
-    from fp8_server.engine.workers.start import start_engine  # Brings torch, which only the engine's process needs.
+def load_engine(options: EngineOptions) -> "Engine | LiveEngine":
+    from fp8_server.engine.workers import start  # Brings torch, which only the engine's process needs.
 
-    return start_engine(options)
+    return start.start_live_engine(options) if options.is_live else start.start_engine(options)
 
 
 class _Start(NamedTuple):
     """The first message to a child."""
 
-    load: Callable[[], "Engine"]
+    load: Callable[[], "Engine | LiveEngine"]
     set_up_logging: Callable[[], None]
 
 
@@ -48,7 +64,7 @@ class EngineProcess:
 
     def __init__(
         self,
-        load: Callable[[], "Engine"],
+        load: Callable[[], "Engine | LiveEngine"],
         set_up_logging: Callable[[], None],
         default_environment: Mapping[str, str] | None = None,
         followers: Sequence["EngineProcess"] = (),
@@ -74,6 +90,7 @@ class EngineProcess:
         self._on_cpu = False
         self._is_backed_up = False
         self._unsent: dict[int, Add] = {}  # By the id of each one's first request.
+        self._on_done: deque[Callable[[Outcome], None]] = deque()
 
     def __enter__(self) -> Self:
         return self
@@ -140,11 +157,13 @@ class EngineProcess:
                 match reply:
                     case Stepped():
                         on_report(reply.unpack())
+                    case Done(outcome):
+                        self._on_done.popleft()(outcome)
 
         async def watch() -> None:
             if not timeout_seconds:
                 return
-            while not watchdog.tick():
+            while not watchdog.tick(_PATIENCE_WITH_ORDERS if self._on_done else 1):
                 if not self._is_backed_up:
                     self.send(Ping())
                 await asyncio.sleep(TICK_SECONDS)
@@ -169,6 +188,11 @@ class EngineProcess:
             case _ if not self._channel.send(command):
                 self._is_backed_up = True
                 asyncio.get_running_loop().add_writer(self._channel.fileno(), self._flush)
+
+    def order(self, order: Order, on_done: Callable[[Outcome], None]) -> None:
+        """`on_done` is called after every report from before the change, and before any from after it."""
+        self._on_done.append(on_done)
+        self.send(Control(order))
 
     def _flush(self) -> None:
         if not self._channel.flush():
@@ -219,7 +243,7 @@ def _main(descriptor: int) -> None:
     exit_now(0)
 
 
-def _run(engine: "Engine", channel: Channel[Reply, Command]) -> None:
+def _run(engine: "Engine | LiveEngine", channel: Channel[Reply, Command]) -> None:
     last = StepReport([], [], [], None, 0.0, running=0, waiting=0, held_tokens=0)
     while True:
         try:
@@ -236,6 +260,8 @@ def _run(engine: "Engine", channel: Channel[Reply, Command]) -> None:
                         engine.abort(request_id)
                 case Ping():
                     channel.send(Pong())
+                case Control(order):
+                    cast("LiveEngine", engine).submit(order, lambda outcome: channel.send(Done(outcome)))
         if refusals:
             channel.send(Stepped.pack(last._replace(tokens=[], failures=refusals, started=[], method=None)))
         if engine.has_work:
@@ -245,7 +271,7 @@ def _run(engine: "Engine", channel: Channel[Reply, Command]) -> None:
             last = report
 
 
-def _add(engine: "Engine", requests: Sequence[Request]) -> list[Failure]:
+def _add(engine: "Engine | LiveEngine", requests: Sequence[Request]) -> list[Failure]:
     refusals = []
     for request in requests:
         try:

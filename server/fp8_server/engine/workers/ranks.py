@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from fp8_server.engine.options import Rendezvous
+from fp8_server.engine.orders import Order, order_from_json, order_to_json
 from fp8_server.engine.schedule.plan import StepPlan
 from fp8_server.model.blocks.collectives import Collectives
 from fp8_server.model.placement import resolve_device
@@ -24,6 +25,7 @@ SILENCE_LIMIT = timedelta(seconds=60)
 # Ranks may load and compile at different speeds. Waiting for a request has no limit.
 PATIENCE = timedelta(minutes=30)
 FOREVER = timedelta(days=3650)
+_WORD_BYTES = 4096
 
 
 def device_of(name: str, place: Rendezvous) -> torch.device:
@@ -74,12 +76,26 @@ class RankGroup:
         dist.broadcast(torch.tensor([len(numbers)]), 0, self._orders)
         dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._orders)
 
+    def tell(self, order: Order) -> None:
+        """From the first rank. A negative length sets it apart from a plan."""
+        text = bytearray(order_to_json(order), "ascii")
+        dist.broadcast(torch.tensor([-len(text)]), 0, self._orders)
+        dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), 0, self._orders)
+
+    def gather(self, word: str) -> list[str]:
+        """Every rank's, cut short if it is long."""
+        words = torch.zeros(self._orders.size(), _WORD_BYTES, dtype=torch.uint8)
+        own = word.encode(errors="replace")[:_WORD_BYTES]
+        words[self.rank, : len(own)] = torch.tensor(list(own), dtype=torch.uint8)
+        dist.all_reduce(words, group=self._orders)
+        return [bytes(each).rstrip(b"\0").decode(errors="ignore") for each in words.tolist()]
+
     def dismiss(self) -> None:
         """From the first rank: let the others go."""
         self._stop_beating()
         dist.broadcast(torch.tensor([0]), 0, self._orders)
 
-    def next_plan(self) -> StepPlan | None:
+    def next_plan(self) -> StepPlan | Order | None:
         if self._last_step is not None:
             self._last_step.record()
         length = torch.tensor([0])
@@ -87,6 +103,10 @@ class RankGroup:
         if not length:
             self._stop_beating()
             return None
+        if length < 0:
+            text = bytearray(-int(length))
+            dist.broadcast(torch.frombuffer(text, dtype=torch.uint8), 0, self._orders)
+            return order_from_json(text)
         numbers = array("i", bytes(4 * int(length)))
         dist.broadcast(torch.frombuffer(numbers, dtype=torch.int32), 0, self._orders)
         return StepPlan.from_numbers(numbers)

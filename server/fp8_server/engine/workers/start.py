@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from importlib import metadata
 from typing import NamedTuple
@@ -16,6 +17,10 @@ from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.fingerprint import fingerprint
 from fp8_loaders.load import load_weights
 from fp8_loaders.plan.load_plan import LoadPlan
+from fp8_server.engine.live.adapters import first_adapters
+from fp8_server.engine.live.changes import Changes
+from fp8_server.engine.live.engine import LiveEngine
+from fp8_server.engine.live.weights import ServedWeights
 from fp8_server.engine.options import EngineInfo, EngineOptions
 from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.run.memory import CacheSize, size_cache
@@ -24,6 +29,7 @@ from fp8_server.engine.run.speculation.speculator import Speculator
 from fp8_server.engine.run.warm_up import measure_working_bytes, warm_up
 from fp8_server.engine.schedule.cache import CacheManager
 from fp8_server.engine.schedule.limits import StepLimits
+from fp8_server.engine.schedule.plan import StepPlan
 from fp8_server.engine.schedule.scheduler import Scheduler
 from fp8_server.engine.workers.ranks import RankGroup, device_of
 from fp8_server.model.blocks.projection import Execution
@@ -48,22 +54,35 @@ class _Rank(NamedTuple):
     runner: Runner
     limits: StepLimits
     group: RankGroup | None
+    changes: Changes
 
 
 def start_engine(options: EngineOptions) -> Engine:
-    info, runner, limits, group = _start_rank(options)
+    return _start_first_rank(options)[0]
+
+
+def start_live_engine(options: EngineOptions) -> LiveEngine:
+    return LiveEngine(*_start_first_rank(options), options)
+
+
+def _start_first_rank(options: EngineOptions) -> tuple[Engine, Scheduler, Changes]:
+    info, runner, limits, group, changes = _start_rank(options)
     scheduler = Scheduler(CacheManager(runner.caches.units, options.prefix_caching), limits)
-    return Engine(info, runner, scheduler, group.dismiss if group else None)
+    return Engine(info, runner, scheduler, group.dismiss if group else None), scheduler, changes
 
 
 def follow(options: EngineOptions) -> int:
-    """All that a rank other than the first does: run the plans that it is told of. Returns its exit status."""
-    _, runner, _, group = _start_rank(options)
+    """All that a rank other than the first does: carry out what it is told of. Returns its exit status."""
+    _, runner, _, group, changes = _start_rank(options)
     assert group is not None
     try:
         with running_on(runner.decoder.device):
-            while plan := group.next_plan():
-                runner.run(plan)
+            while (plan := group.next_plan()) is not None:
+                if isinstance(plan, StepPlan):
+                    runner.run(plan)
+                else:
+                    with suppress(ValueError):  # The first rank has it too, and reports it.
+                        changes.carry_out(plan)
     except Exception:
         logger.exception("Rank %d failed.", group.rank)
         return 1
@@ -75,7 +94,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
     place = options.rendezvous
     device = device_of(options.device, place) if place else resolve_device(options.device)
     checkpoint = open_checkpoint(options.model_id, revision=options.revision, cache_dir=options.hub_cache)
-    model = plan_model(checkpoint, options.quantize)
+    model = unsharded = plan_model(checkpoint, options.quantize)
     architecture = model.architecture
     dtype = resolve_dtype(options.dtype, architecture, device)
     context = _longest_context(options, architecture.context_length)
@@ -99,8 +118,12 @@ def _start_rank(options: EngineOptions) -> _Rank:
         began = time.perf_counter()
         weights = load_weights(model.plan, device, dtype)
         summary["fingerprint"] = fingerprint(model.plan, weights)
-        decoder = Decoder(architecture, weights, context, execution)
+        adapters, adapter_slots = first_adapters(options, architecture, execution)
+        if adapter_slots:
+            log("%s", adapter_slots.describe())
+        decoder = Decoder(architecture, weights, context, execution, adapter_slots)
         kv_scales = weights.kv_scales
+        changeable = weights if options.weight_updates else None
         del weights  # What the decoder holds only as a converted copy is freed before the cache is sized.
         drafter = drafting.load(decoder, context) if drafting and leads else None
         loaded = time.perf_counter()
@@ -159,8 +182,13 @@ def _start_rank(options: EngineOptions) -> _Rank:
         max_batch_total_tokens=size.tokens,
         summary=summary,
         page_tokens=PAGE_SIZE,
+        ranks=model.shard.size,
+        adapter_slots=options.adapter_slots,
+        adapters=tuple((each.name, each.source) for each in options.adapters),
+        takes_updates=options.weight_updates,
     )
-    return _Rank(info, runner, limits, group)
+    served = ServedWeights(unsharded, model, changeable, runner) if changeable else None
+    return _Rank(info, runner, limits, group, Changes(options, runner, context, served, adapters, group))
 
 
 def _longest_context(options: EngineOptions, models_own: int) -> int:
@@ -190,6 +218,8 @@ def _check_limits(options: EngineOptions) -> None:
         ("--max-batch-total-tokens", options.max_batch_total_tokens, options.max_total_tokens or 2),
         ("--max-batch-prefill-tokens", options.max_batch_prefill_tokens, 1),
         ("--max-batch-size", options.max_batch_size, 1),
+        ("--max-loras", options.max_loras, 1),
+        ("--max-lora-rank", options.max_lora_rank, 1),
     ):
         if value is not None and value < least:
             raise ValueError(f"{flag} is {value}. It must be at least {least}.")

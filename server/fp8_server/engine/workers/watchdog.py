@@ -22,8 +22,8 @@ class Watchdog:
     def hear(self) -> None:
         self._silent_ticks = 0
 
-    def tick(self) -> bool:
-        """Returns whether the engine is stuck."""
+    def tick(self, patience: int = 1) -> bool:
+        """Returns whether the engine is stuck. It is given `patience` times the timeout."""
         self._silent_ticks += 1
         if self._cpu_seconds:
             used = self._cpu_seconds()
@@ -31,4 +31,4 @@ class Watchdog:
                 self._silent_ticks = 1
             if self._silent_ticks == 1:
                 self._cpu_seconds_before = used
-        return self._silent_ticks > self._limit
+        return self._silent_ticks > self._limit * patience

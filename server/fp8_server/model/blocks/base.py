@@ -13,6 +13,7 @@ from fp8.numbers.rows import quantize
 from fp8.ops.norms import Norm, Update, add_norm, add_norm_twice
 from fp8.ops.rope import Rotary
 from fp8_loaders.weights import LoadedWeights
+from fp8_server.model.blocks.adapters import AdapterSlots
 from fp8_server.model.blocks.projection import Execution, Projection, build_projection
 from fp8_server.model.blocks.rope import Rope, rotary_tables
 from fp8_server.model.blocks.state import State, StepState
@@ -53,9 +54,13 @@ class Builder:
     positions: int
     prefix: str = ""  # The layer's name and a dot.
     rotaries: dict[Rope, Rotary] = field(default_factory=dict)  # Shared by all layers.
+    adapters: AdapterSlots | None = None
 
     def projection(self, group: LinearGroup) -> Projection:
-        return build_projection(self.weights.linears[self.prefix + group.name], self.execution, group.role)
+        name = self.prefix + group.name
+        if self.adapters and name in self.adapters:
+            return self.adapters.projection(name, self.weights.linears[name], group.role)
+        return build_projection(self.weights.linears[name], self.execution, group.role)
 
     def tensor(self, name: str) -> Tensor:
         return self.weights.tensors[self.prefix + name]

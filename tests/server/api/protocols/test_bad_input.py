@@ -97,7 +97,7 @@ REFUSALS = [
         "Invalid type",
         chatting(tools=[{"function": {"name": "f", "strict": True, "parameters": {"type": "word"}}}]),
     ),
-    (422, "`parameters.adapter_id`", generating(adapter_id="x")),
+    (404, "`adapter_id`", generating(adapter_id="x")),
 ]
 
 

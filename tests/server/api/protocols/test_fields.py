@@ -143,7 +143,6 @@ def test_the_prompts_ending_and_length_follow_the_request(agent_server):
         {"prompt_embeds": "AAAA"},
         {"kv_transfer_params": {"do_remote_decode": True}},
         {"chat_template": "{{ messages }}"},
-        {"adapter_id": "x"},
         {"best_of": 2},
         {"functions": [{"name": "f"}]},
         {"documents": [{"text": "x"}]},

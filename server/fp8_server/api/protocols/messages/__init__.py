@@ -109,7 +109,7 @@ class Messages(Translation):
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": self._service.settings.model_name,
+            "model": self._service.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

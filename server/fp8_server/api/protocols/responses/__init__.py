@@ -39,7 +39,7 @@ class Responses(Translation):
             "id": f"resp_{body.request_id or secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.settings.model_name,
+            "model": service.model_name,
             "status": "in_progress",
             "output": [],
             "store": False,

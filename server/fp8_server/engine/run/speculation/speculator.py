@@ -54,6 +54,9 @@ class Speculator:
         rows = self._limits.sequences * self._plan.block
         self._graphs = Graphs(self._device, steps, rows * most_pages * len(self._caches.kinds))
 
+    def drop_graphs(self) -> None:
+        self._graphs = None
+
     def observe(self, rows: Pass, step: StepState) -> Tensor | None:
         return self._drafter.observe(rows, step._replace(caches=self._caches.by_module))
 
