@@ -1,6 +1,8 @@
 """The one forward pass, for every family."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -62,42 +64,61 @@ class Decoder:
         stateful = max(index for index, (_, branch) in enumerate(branches) if branch.block.mixes_tokens) + 1
         self._for_all_rows = modules[:stateful]
         self._for_wanted_rows = modules[stateful:]  # No later token depends on what these compute.
+        self._layer_starts = list(accumulate(map(len, architecture.layers), initial=0))
         self._final_norm = architecture.final_norm.build(architecture.final_norm_module, builder)
         self._tables = [weights.tensors[name] for name in architecture.token_tables if name in weights.tensors]
         stem_builder = replace(builder, prefix=f"{architecture.body}.")
         self._stem = StemModule(architecture.stem, stem_builder) if self._tables else None
-        self._head: Projection | None = None
+        self.head: Projection | None = None
         if architecture.head in weights.linears:
-            self._head = builder.projection(architecture.head_group)
+            self.head = builder.projection(architecture.head_group)
         elif self._tables:
-            self._head = Dense(self._tables[0], None, exact=True)
+            self.head = Dense(self._tables[0], None, exact=True)
+
+    @property
+    def embeddings(self) -> Tensor:
+        return self._tables[0]
 
     def forward(
         self, token_ids: Tensor, step: StepState, wanted: Tensor | None = None, tiles: AdapterTiles = NO_TILES
     ) -> Tensor:
         """Append the tokens to the caches, and return the final hidden states of the `wanted` rows, or of all."""
+        return self.forward_with_taps(token_ids, step, wanted, tiles, ())[0]
+
+    def forward_with_taps(
+        self, token_ids: Tensor, step: StepState, wanted: Tensor | None, tiles: AdapterTiles, taps: Sequence[int]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Also every row's input to the layers in `taps`. One past the last layer is the final norm's output."""
         if self.adapters:
             self.adapters.tiles = tiles.of_all
         residual, layer_inputs = self._embed(token_ids)
         step = step._replace(layer_inputs=layer_inputs)
+        places = [self._layer_starts[layer] for layer in taps]
+        for_all, for_wanted = self._for_all_rows, self._for_wanted_rows
+        if taps_late := any(place >= len(for_all) for place in places):
+            for_all, for_wanted = for_all + for_wanted, []
+        tapped = {}
         update = None
-        for branch in self._for_all_rows:
+        for place, branch in enumerate(for_all):
             update = branch.forward(residual, update, step)
-        if wanted is not None and update is not None:
+            if place in places:
+                tapped[place] = residual.clone()  # The branch has added the update before it, but not its own.
+        if wanted is not None and update is not None and not taps_late:
             residual = residual[wanted]
             if not len(wanted):
-                return residual
+                return residual, [tapped[place] for place in places]
             update = update.rows(wanted)
             if self.adapters:
                 self.adapters.tiles = tiles.of_wanted
-        for branch in self._for_wanted_rows:
+        for branch in for_wanted:
             update = branch.forward(residual, update, step)
-        return real_values(add_norm(residual, update, self._final_norm, None))
+        hidden = tapped[self._layer_starts[-1]] = real_values(add_norm(residual, update, self._final_norm, None))
+        return hidden[wanted] if taps_late and wanted is not None else hidden, [tapped[place] for place in places]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab]."""
-        assert self._head is not None
-        product = self._head.multiply(quantize(hidden, self._head.rounding))
+        assert self.head is not None
+        product = self.head.multiply(quantize(hidden, self.head.rounding))
         cap = self.architecture.logit_cap
         return soft_cap(product, cap.gain, cap.cap) if cap else finish(product, torch.float32)
 

@@ -172,7 +172,15 @@ def test_switches_that_are_off_and_unrelated_variables_pass_in_silence(monkeypat
 
 @pytest.mark.parametrize(
     ("given", "noted"),
-    [("", 1), (" true", 1), ("=true", 1), (" --port 1", 1), (" false", 0), ("=false", 0), (" --speculate -1", 2)],
+    [
+        ("", 1),
+        (" true", 1),
+        ("=true", 1),
+        (" --port 1", 1),
+        (" false", 0),
+        ("=false", 0),
+        (" --max-waiting-tokens -1", 2),
+    ],
 )
 def test_tgis_switches_are_taken_with_or_without_a_value(monkeypatch, given, noted):
     assert len(notes_for(monkeypatch, f"--trust-remote-code{given}".split(), {})) == noted

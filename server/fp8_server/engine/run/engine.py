@@ -212,9 +212,9 @@ class Engine:
         lagging: dict[Matcher, int] = {}
         for token in tokens:
             sequence = self._sequences.get(token.request_id)
-            if (constraint := sequence and self._constraints.get(sequence)) is None:
+            if sequence is None or (constraint := self._constraints.get(sequence)) is None:
                 continue
-            if constraint.matcher in lagging:  # An accepted draft came before this token.
+            if constraint.matcher and constraint.matcher in lagging:  # An accepted draft came before this token.
                 self._grammars.accept({constraint.matcher: lagging.pop(constraint.matcher)})
             if matcher := constraint.advance(token.id):
                 lagging[matcher] = token.id

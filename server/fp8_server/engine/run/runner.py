@@ -49,6 +49,7 @@ class Runner:
         limits: StepLimits,
         announce: Announce | None = None,
         speculator: Speculator | None = None,
+        taps: Sequence[int] = (),
     ) -> None:
         """`announce` tells the other ranks of each plan. Those verify drafts too, but have no `speculator`."""
         self.decoder = decoder
@@ -56,6 +57,7 @@ class Runner:
         self.speculator = speculator
         self._limits = limits
         self._announce = announce
+        self._taps = taps  # On every rank, as they decide on how many rows the last layer runs.
         # A step's draws go here and the next step reads here. The extra last row stays 0, for known tokens.
         self.drawn = torch.zeros(limits.sequences + 1, 1, dtype=torch.int32, device=decoder.device)
         if speculator:
@@ -149,8 +151,8 @@ class Runner:
         token_ids = torch.maximum(inputs["known"], drawn.index_select(0, inputs["awaited"]))
         wanted = inputs.get("wanted")
         tiles = AdapterTiles(inputs.get("adapters"), inputs.get("wanted_adapters"))
-        hidden = self.decoder.forward(token_ids, step, wanted, tiles)
+        hidden, taps = self.decoder.forward_with_taps(token_ids, step, wanted, tiles, self._taps)
         if self.speculator is None:
             return hidden, None
-        features = self.speculator.observe(Pass(token_ids, inputs["following"], []), step)
+        features = self.speculator.observe(Pass(token_ids, inputs["following"], taps), step)
         return hidden, features if features is None or wanted is None else features[wanted]
