@@ -24,7 +24,7 @@ from fp8_server.quality.layerwise import LayerwiseRun
 from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
 from fp8_server.quality.windows import TextSample
 from loading import plan_of
-from numerics import slow_except
+from numerics import ON_GPU, slow_except
 from small_models import FULL, MODELS, SLIDING, small_model
 
 IDS = torch.randint(0, 256, (90,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -63,6 +63,20 @@ def test_a_family_gives_transformers_logits(saved, device, name):
         1e-4 if device.type == "cpu" else 0.01
     )
     assert plan_of(folder).warnings == ()
+
+
+@ON_GPU
+@pytest.mark.parametrize("name", MODELS)
+def test_in_fp8_with_an_fp8_cache_a_gpu_loses_about_as_much_as_a_cpu(saved, device, name):
+    model, folder = saved(name)
+    wanted = logits_of(model, IDS)
+
+    def typical_error(where):
+        """The median over tokens, since rounding makes a router choose another expert for a few."""
+        logits = served_logits(folder, where, quantize="fp8", kv_cache_dtype="fp8_e4m3fn").cpu()
+        return ((logits - wanted).norm(dim=1) / wanted.norm(dim=1)).median()
+
+    assert 2 / 3 < typical_error(device) / typical_error(torch.device("cpu")) < 1.5
 
 
 @pytest.mark.parametrize("name", slow_except(MODELS, "gemma4-sharing", "laguna", "nemotron-3"))
