@@ -10,11 +10,12 @@ import torch
 from fp8.matmul.backends.base import Backend, ProductSpec
 from fp8.matmul.backends.fbgemm import FbgemmBackend
 from fp8.matmul.backends.reference import ReferenceBackend, cpu_weight_dtype
-from fp8.matmul.backends.scaled_mm import ScaledMmBackend
+from fp8.matmul.backends.scaled_mm import TRIED_ROWS, ScaledMmBackend
 from fp8.matmul.backends.triton import TritonBackend
 from fp8.numbers.formats import E4M3, E4M3_FNUZ
 from fp8.numbers.hardware import Hardware, hardware_of
 from fp8.numbers.quantize import fp8_quantize
+from fp8.numbers.scaled_tensor import ScaledTensor
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,9 @@ def choose_backend(spec: ProductSpec, device: torch.device, requested: str = "au
     elif not hardware.is_gpu:
         few_rows = many_rows = "reference"
         reasons.append("no GPU in use")
+    elif spec.batch_invariant:
+        few_rows = many_rows = _first_working(("scaled-mm", "triton"), spec, device, reasons)
+        reasons.append("one backend for all batches, for batch invariance")
     else:
         few_rows = _first_working(("triton", "scaled-mm", "fbgemm", "reference"), spec, device, reasons)
         many_rows = _first_working(("scaled-mm", "fbgemm", "triton", "reference"), spec, device, reasons)
@@ -99,9 +103,35 @@ def _first_working(names: tuple[str, ...], spec: ProductSpec, device: torch.devi
 
 def _obstacle(name: str, spec: ProductSpec, device: torch.device) -> str | None:
     refusal = BACKENDS[name].refusal(spec, hardware_of(device))
+    order_matters = spec.batch_invariant and device.type == "cuda" and name != "triton"
+    if order_matters and name != "scaled-mm":
+        return "it cannot be made batch-invariant"
     if refusal or name == "reference":
         return refusal
-    return _trial_failure(name, replace(spec, out_features=256, in_features=512, experts=0), device)
+    small = replace(spec, out_features=256, in_features=512, experts=0, batch_invariant=False)
+    return _trial_failure(name, small, device) or (_order_failure(spec, device) if order_matters else None)
+
+
+def _order_failure(spec: ProductSpec, device: torch.device) -> str | None:
+    """Whether cuBLAS gives a row other bits at one of the sizes that it will see, or at another place in a batch."""
+    assert spec.activations is not None
+    generator = torch.Generator(device).manual_seed(0)
+    weights, inputs = (
+        torch.randn(rows, spec.in_features, generator=generator, device=device, dtype=spec.dtype)
+        for rows in (spec.out_features, TRIED_ROWS[0])
+    )
+    backend = ScaledMmBackend(
+        spec, fp8_quantize(weights, granularity=spec.weight_granularity, dtype=spec.weight_dtype), None
+    )
+    x = fp8_quantize(inputs, granularity=spec.activations, dtype=spec.activation_dtype)
+    wanted = backend.multiply(x).parts
+    for rows in TRIED_ROWS[1:]:
+        copies = rows // TRIED_ROWS[0]
+        scale = x.scale if x.granularity == "tensor" else x.scale.repeat(copies, 1)
+        repeated = ScaledTensor(x.data.view(torch.uint8).repeat(copies, 1).view(x.data.dtype), scale, x.block_shape)
+        if not backend.multiply(repeated).parts.view(copies, *wanted.shape[1:]).eq(wanted).all():
+            return f"a batch of {rows} rows changed its bits"
+    return None
 
 
 @functools.cache

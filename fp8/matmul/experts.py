@@ -31,9 +31,16 @@ class ExpertProduct:
         return self.rounding is not None and self.rounding.granularity == "row" and self.rounding.scale is not None
 
     @classmethod
-    def fp8(cls, layer: Fp8Linear, experts: int, input_scales: Tensor | None, dtype: torch.dtype) -> Self:
+    def fp8(
+        cls,
+        layer: Fp8Linear,
+        experts: int,
+        input_scales: Tensor | None,
+        dtype: torch.dtype,
+        batch_invariant: bool = False,
+    ) -> Self:
         """`layer` holds the stack, and rounds its input per row where there are `input_scales` [experts]."""
-        choice, weight, rounding = prepare(layer, dtype, experts)
+        choice, weight, rounding = prepare(layer, dtype, experts, batch_invariant)
         if rounding is not None and input_scales is not None:
             factor = 1 if weight.data.dtype == layer.weight.dtype else 2  # As for the weight's scales.
             rounding = replace(rounding, scale=input_scales.view(experts, 1) * factor)
@@ -41,9 +48,10 @@ class ExpertProduct:
         return cls(build(choice.spec, weight), rounding)
 
     @classmethod
-    def dense(cls, weight: Tensor, experts: int, backend: str) -> Self:
+    def dense(cls, weight: Tensor, experts: int, backend: str, batch_invariant: bool = False) -> Self:
         rows, cols = weight.shape
-        spec = ProductSpec(rows // experts, cols, weight.dtype, "tensor", None, weight.dtype, weight.dtype, experts)
+        dtype = weight.dtype
+        spec = ProductSpec(rows // experts, cols, dtype, "tensor", None, dtype, dtype, experts, batch_invariant)
         in_triton = backend == "triton" or (weight.is_cuda and backend != "reference")
         return cls((_kernel if in_triton else _Reference)(spec, weight))
 

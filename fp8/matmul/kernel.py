@@ -100,6 +100,8 @@ class Matmul:
 
     def _settings_for(self, rows: int) -> dict[str, Any]:
         tile_rows = min(max(power_of_two_above(rows), 16), 64 if self._spec.experts else 128)
+        if self._spec.batch_invariant:  # Another tile would sum in another order.
+            tile_rows = 64 if self._spec.experts or self._exact else 128
         if tile_rows not in self._settings:
             self._settings[tile_rows] = self._work_out(tile_rows, self._weight[0].device)
         return self._settings[tile_rows]

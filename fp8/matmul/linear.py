@@ -144,7 +144,9 @@ class _InputGradient(torch.autograd.Function):
         return (gradient.float() @ ctx.weight.dequantize()).to(gradient.dtype), None
 
 
-def prepare(layer: Fp8Linear, dtype: torch.dtype, experts: int = 0) -> tuple[Choice, ScaledTensor, Rounding | None]:
+def prepare(
+    layer: Fp8Linear, dtype: torch.dtype, experts: int = 0, batch_invariant: bool = False
+) -> tuple[Choice, ScaledTensor, Rounding | None]:
     """The backends for a layer, with its weight and its input's rounding in the form that its device takes."""
     weight = ScaledTensor(layer.weight, layer.weight_scale, layer._block_shape)
     asked = ProductSpec(
@@ -156,6 +158,7 @@ def prepare(layer: Fp8Linear, dtype: torch.dtype, experts: int = 0) -> tuple[Cho
         layer._activation_dtype,
         dtype,
         experts,
+        batch_invariant,
     )
     choice = choose_backend(asked, layer.weight.device, layer._backend)
     spec = choice.spec
@@ -174,8 +177,8 @@ def prepare(layer: Fp8Linear, dtype: torch.dtype, experts: int = 0) -> tuple[Cho
 class BoundLinear:
     """A layer with its backends chosen. Callers that fuse operations round its input and finish its product."""
 
-    def __init__(self, layer: Fp8Linear, dtype: torch.dtype) -> None:
-        self.choice, weight, self.rounding = prepare(layer, dtype)
+    def __init__(self, layer: Fp8Linear, dtype: torch.dtype, batch_invariant: bool = False) -> None:
+        self.choice, weight, self.rounding = prepare(layer, dtype, batch_invariant=batch_invariant)
         names = (self.choice.few_rows, self.choice.many_rows)
         backends = {name: BACKENDS[name](self.choice.spec, weight, layer.bias) for name in set(names)}
         self._few_rows, self._many_rows = (backends[name] for name in names)

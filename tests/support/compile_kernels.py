@@ -37,7 +37,7 @@ from fp8.ops.routing import kernel as routing_kernel
 from fp8_server.engine.messages import Sampling
 from fp8_server.engine.run.sampling import kernels as sampling
 from fp8_server.engine.run.sampling.rules import Row, Rules
-from fp8_server.model.blocks.projection import NarrowDense
+from fp8_server.model.blocks.projection import KernelDense
 from latents import DEEPSEEK, GLM, Layer
 from numerics import E4M3, E5M2, FNUZ, GPUS, randn
 from paged import batch_of, poisoned_cache, random_rotary, scattered_spans
@@ -105,8 +105,8 @@ def experts():
     grouped = RoutingRule(256, 8, True, Shared.WHOLE, True, 8, 4, 2.5)
     routing_kernel.route(Product(randn(2, 1, 256)), grouped, torch.zeros(257).int(), randn(256))
     for rows in (1, 64, 200):
-        NarrowDense(randn(257, 2048).to(BF16), None).multiply(randn(rows, 2048).to(BF16))
-        logits = NarrowDense(randn(128, 2688), None, BF16).multiply(randn(rows, 2688).to(BF16))
+        KernelDense(randn(257, 2048).to(BF16), None).multiply(randn(rows, 2048).to(BF16))
+        logits = KernelDense(randn(128, 2688), None, BF16).multiply(randn(rows, 2688).to(BF16))
     row_kernel.add(logits, logits, BF16)
     row_kernel.quantize_by_choice(x, Rounding("row", E4M3, 448.0, torch.ones(4, 1)), routing.experts.flatten())
     for product in (ExpertProduct.fp8(layer, 4, None, BF16), ExpertProduct.dense(stack.to(BF16), 4, "triton")):

@@ -32,6 +32,7 @@ class ProductSpec:
     activation_dtype: torch.dtype
     dtype: torch.dtype  # Of the layer's input and output.
     experts: int = 0  # If any, the sizes are those of one expert in a stack.
+    batch_invariant: bool = False  # Whether a row's bits must not depend on the other rows, or on their number.
 
     @property
     def vector_scaled(self) -> bool:

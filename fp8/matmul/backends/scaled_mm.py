@@ -1,5 +1,7 @@
 """cuBLAS or hipBLASLt, through `torch._scaled_mm`."""
 
+from bisect import bisect_left
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,9 @@ from fp8.numbers.formats import E5M2
 from fp8.numbers.hardware import Hardware
 from fp8.numbers.product import Product
 from fp8.numbers.scaled_tensor import ScaledTensor
+
+# cuBLAS promises no order of summing. For batch invariance it sees only these numbers of rows, and all are tried first.
+TRIED_ROWS = (*range(32, 512, 32), *range(512, 2048, 128), *range(2048, 10241, 256))
 
 
 class ScaledMmBackend(Backend[ScaledTensor]):
@@ -37,19 +42,33 @@ class ScaledMmBackend(Backend[ScaledTensor]):
         return (128, 512) if spec.block_scaled else (16, 16)
 
     def multiply(self, x: ScaledTensor) -> Product:
-        row_multiple, col_multiple = self.multiples(self.spec)
-        inputs = padded(x, 4 if self.spec.block_scaled else 1, col_multiple)
-        weight = padded(self.weight, row_multiple, col_multiple)
         # The row-wise kernel is slower than the tensor-wise one, so vector scales are left to the result's reader.
         row_scale = x.scale if self.spec.activations == "row" else None
         column_scale = self.weight.scale if self.spec.weight_granularity == "row" else None
+        if not self.spec.batch_invariant:
+            sums = self._sums(x, 4 if self.spec.block_scaled else 1)
+        elif len(x.data) <= TRIED_ROWS[-1]:
+            sums = self._sums(x, TRIED_ROWS[bisect_left(TRIED_ROWS, len(x.data))])
+        else:
+            sums = torch.cat([self._sums(piece, TRIED_ROWS[-1]) for piece in _split(x, TRIED_ROWS[-1])])
+        return Product(sums[None], row_scale, column_scale, self.bias)
+
+    def _sums(self, x: ScaledTensor, row_multiple: int) -> Tensor:
+        output_multiple, col_multiple = self.multiples(self.spec)
+        inputs = padded(x, row_multiple, col_multiple)
+        weight = padded(self.weight, output_multiple, col_multiple)
         sums = torch._scaled_mm(
             inputs.data,
             weight.data.T,
-            inputs.scale.T.contiguous().T if row_scale is None else self._one,
-            weight.scale.T if column_scale is None else self._one,
+            self._one if self.spec.activations == "row" else inputs.scale.T.contiguous().T,
+            self._one if self.spec.weight_granularity == "row" else weight.scale.T,
             out_dtype=self._sum_dtype,
             use_fast_accum=False,
         )
-        sums = sums[: len(x.data), : self.spec.out_features].contiguous()
-        return Product(sums[None], row_scale, column_scale, self.bias)
+        return sums[: len(x.data), : self.spec.out_features].contiguous()
+
+
+def _split(x: ScaledTensor, rows: int) -> list[ScaledTensor]:
+    pieces = x.data.split(rows)
+    scales = [x.scale] * len(pieces) if x.granularity == "tensor" else x.scale.split(rows)
+    return [ScaledTensor._unchecked(data, scale, x.block_shape) for data, scale in zip(pieces, scales, strict=True)]

@@ -19,6 +19,9 @@ CONTEXT_MULTIPLE = 128
 # Decode attention's programs that a large GPU runs at once. A few more would leave most of it idle while they finish.
 DECODE_WAVE = 1024
 MOST_PARTS_PER_ROW = 64
+# For batch invariance a row has a part for every so many pages, up to this many.
+INVARIANT_PART_PAGES = 12
+MOST_INVARIANT_PARTS = 12
 
 
 class Span(NamedTuple):
@@ -40,6 +43,7 @@ class Room(NamedTuple):
     decode_rows: int
     longer_spans: int = 0  # With none, the tables of longer spans are as large as these need.
     context_tokens: int = 0  # Of the longer spans together, each padded to `CONTEXT_MULTIPLE`.
+    batch_invariant: bool = False  # Whether a row's work is divided by its own length alone.
 
     @classmethod
     def fitting(cls, lengths: Sequence[int]) -> Self:
@@ -99,7 +103,7 @@ def attention_tables(
         positions.append(places)
         slots.append(np.array(span.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE)
 
-    part_starts, parts = _split_decode_rows(lengths, page_starts + pages_from, kv_heads, window)
+    part_starts, parts = _split_decode_rows(lengths, page_starts + pages_from, kv_heads, window, room.batch_invariant)
     query_tiles, context_pages = _tile_chunks(chunks, len(singles), window)
     return {
         "positions": padded_table(np.concatenate(positions), room.rows, 0),
@@ -134,21 +138,29 @@ def upload(tables: Mapping[str, np.ndarray], device: torch.device, into: Tensor 
     return {name: piece[: table.size].view(table.shape) for (name, table), piece in pieces}
 
 
-def _split_decode_rows(
-    lengths: np.ndarray, page_starts: np.ndarray, kv_heads: int, window: int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Cut contexts into parts of about equal size, so that one long row does not hold up the others."""
-    rows = len(lengths)
+def _count_parts(page_counts: np.ndarray, kv_heads: int, batch_invariant: bool) -> tuple[np.ndarray, int]:
+    """For each row, and the most that so many rows can have together."""
+    rows = len(page_counts)
+    if batch_invariant:
+        return np.minimum(-(-page_counts // INVARIANT_PART_PAGES), MOST_INVARIANT_PARTS), rows * MOST_INVARIANT_PARTS
     wave = max(DECODE_WAVE // kv_heads, 1)
     room = min(-(-2 * rows // wave) * wave, rows * MOST_PARTS_PER_ROW)
-    page_counts = -(-lengths // PAGE_SIZE)
-    if window:
-        page_counts -= np.maximum(lengths - window, 0) // PAGE_SIZE
     longest = int(page_counts.max(initial=1))
     # One program merges a row's parts in turn, so more of them pay only as the square root of its length.
     sizes = range(math.isqrt(longest // 4) + 1, longest + 2)
     pages_per_part = sizes[bisect_left(sizes, True, key=lambda size: -(-page_counts // size).sum() <= room)]
-    counts = -(-page_counts // pages_per_part)
+    return -(-page_counts // pages_per_part), room
+
+
+def _split_decode_rows(
+    lengths: np.ndarray, page_starts: np.ndarray, kv_heads: int, window: int | None, batch_invariant: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cut contexts into parts of about equal size, so that one long row does not hold up the others."""
+    rows = len(lengths)
+    page_counts = -(-lengths // PAGE_SIZE)
+    if window:
+        page_counts -= np.maximum(lengths - window, 0) // PAGE_SIZE
+    counts, room = _count_parts(page_counts, kv_heads, batch_invariant)
     part_starts = np.concatenate(([0], np.cumsum(counts)))
     owners = np.repeat(np.arange(rows), counts)
     indices = np.arange(len(owners)) - part_starts[owners]

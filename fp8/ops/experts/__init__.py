@@ -26,12 +26,13 @@ class FusedExperts(NamedTuple):
     activation: Activation
     rounding: Rounding  # Of the second product's input.
     dtype: torch.dtype
+    least_mean_pairs: int = LEAST_MEAN_PAIRS
 
     def suits(self, x: Activations, routing: Routing) -> bool:
         experts = self.down.data.shape[0] // x.data.shape[1]
         pairs = routing.experts.numel()
         # The kernel's offsets into its input have 32 bits.
-        return pairs >= LEAST_MEAN_PAIRS * experts and max(x.data.numel(), pairs * self.down.data.shape[1]) < 2**31
+        return pairs >= self.least_mean_pairs * experts and max(x.data.numel(), pairs * self.down.data.shape[1]) < 2**31
 
     def __call__(self, x: Activations, routing: Routing) -> Tensor:
         """[choices, tokens, hidden], weighted."""

@@ -55,6 +55,7 @@ class Caches:
             module: state.allocate(units[state.kind], storage, scales.get(module)) for module, state in states.items()
         }
         self._shard = storage.shard
+        self._batch_invariant = storage.batch_invariant
 
     def add_kinds_of(self, other: Self) -> None:
         """Let each step have the tables that `other` needs too."""
@@ -62,6 +63,7 @@ class Caches:
 
     def tables(self, chunks: Sequence[Placed], room: Room) -> dict[str, np.ndarray]:
         """In a graph's room only the last table's size depends on `chunks`, so the graph can record addresses."""
+        room = room._replace(batch_invariant=self._batch_invariant)
         tables: dict[str, np.ndarray] = {}
         pages: list[np.ndarray] = [np.zeros(1, np.int32)]  # An empty table would have no address.
         for index, state in self.kinds.items():

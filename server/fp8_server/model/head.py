@@ -5,9 +5,11 @@ from torch import Tensor
 
 from fp8.numbers.rows import finish, quantize
 from fp8.ops.activations import soft_cap
+from fp8_loaders.weights import LinearWeights
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.base import Builder
-from fp8_server.model.blocks.projection import Dense, Projection
+from fp8_server.model.blocks.projection import Projection, build_projection
+from fp8_server.model.blocks.weights import Role
 
 
 class Head:
@@ -20,7 +22,8 @@ class Head:
         if architecture.head in builder.weights.linears:
             self._output = builder.projection(architecture.head_group)
         elif architecture.embeddings in builder.weights.tensors:
-            self._output = Dense(builder.weights.tensors[architecture.embeddings], None, exact=True)
+            tied = LinearWeights(builder.weights.tensors[architecture.embeddings])
+            self._output = build_projection([tied], builder.execution, Role.LOGITS)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab], from normalized hidden states."""

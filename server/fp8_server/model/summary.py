@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def summarize(
         spec = _spec(product, product.scheme, dtype, execution.weight_only)
         served, backend = None, "latent attention's own kernels"
         if name not in absorbed:
-            choice = choose_backend(spec, device, execution.backend)
+            choice = choose_backend(replace(spec, batch_invariant=execution.batch_invariant), device, execution.backend)
             served, backend = choice.spec.activations, choice.describe()
         for part in product.parts:
             assert part.scheme is not None

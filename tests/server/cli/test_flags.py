@@ -24,7 +24,7 @@ LLM_KEYWORDS = [each for each in LLM_KEYWORDS if each.name != "lora_adapters"]
 def documented():
     """The row of each of serve's flags: its variable, and its default."""
     section = (DOCS / "flags.md").read_text().partition("\n## serve")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| `(--[a-z-]+)`[^|]*\|([^|]*)\|([^|]*)\|", section, re.MULTILINE)
+    rows = re.findall(r"^\| `(--[a-z0-9-]+)`[^|]*\|([^|]*)\|([^|]*)\|", section, re.MULTILINE)
     return {flag: (variable.strip(" `"), default.strip(" `")) for flag, variable, default in rows}
 
 

@@ -120,7 +120,7 @@ class CacheManager:
         # Positions whose logits are wanted have to run, cached or not.
         unscored = sequence.scoring.unscored
         reusable = unscored.start if unscored else sequence.length - 1
-        return sequence.digests(reusable // PAGE_SIZE) if self._shares(sequence) else []
+        return sequence.digests(min(reusable, sequence.shareable) // PAGE_SIZE) if self._shares(sequence) else []
 
     def _find(self, digests: list[bytes]) -> tuple[list[bytes], int]:
         """The leading digests that every kind has, and the most that any has."""

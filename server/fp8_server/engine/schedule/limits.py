@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fp8_server.engine.schedule.cuts import Cuts
+
 # Beyond a few hundred rows a product's time grows with them, and a draft costs as much as the token that it may save.
 MOST_DRAFT_ROWS = 384
 
@@ -13,6 +15,7 @@ class StepLimits:
     context_tokens: int  # Summed over a step's prompt chunks, whose contexts are copied out of the cache.
     drafts: int = 0  # For one sequence.
     lookahead: int = 0  # The positions after a step's last one in which the drafter keeps state of its own.
+    cuts: Cuts | None = None  # For batch invariance.
 
     @property
     def decode_rows(self) -> int:

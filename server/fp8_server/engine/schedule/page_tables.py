@@ -75,7 +75,7 @@ class PageTables:
 
     def commit(self, sequence: Sequence) -> None:
         table = self._tables[sequence]
-        full = min(sequence.cached, len(sequence.tokens)) // PAGE_SIZE
+        full = min(sequence.cached, len(sequence.tokens), sequence.shareable) // PAGE_SIZE
         if full > table.published:
             # Usable even within this step, since each layer writes all its keys before any attention reads them.
             digests = sequence.digests(full)

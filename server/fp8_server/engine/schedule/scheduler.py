@@ -39,6 +39,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.turn = (sequence.request.priority, next(self._arrivals))
+        if self._limits.cuts:
+            sequence.shareable = sequence.prompt_length
         place = bisect(self.waiting, sequence.turn, key=_turn)
         if place and sequence.is_twin_of(self.waiting[place - 1]):
             self.cache.pair(self.waiting[place - 1], sequence)
@@ -70,6 +72,7 @@ class Scheduler:
         taken: list[tuple[Chunk, Sequence]] = []
         tokens = self._prompt_budget()
         context = self._limits.context_tokens
+        cuts = self._limits.cuts
         longest = None  # Once a prompt was cut, only those up to this length go on.
         preemptions = self.preemptions
         index = 0
@@ -79,13 +82,15 @@ class Scheduler:
             index += 1
             if sequence.awaited_row is not None and sequence.length >= sequence.limit:
                 continue
-            length = sequence.length - sequence.cached
+            length = cuts.runnable(sequence) if cuts else sequence.length - sequence.cached
             if length > 1:
                 if not tokens or (longest is not None and length > longest):
                     continue
                 if length > tokens:
                     longest = length // PASSING_RATIO
                     length = tokens - min(tokens // 2, self._tokens_of_shorter(index, longest))
+                    if cuts and not (length := cuts.shorten(sequence, length, tokens)):
+                        continue
                 context -= sequence.cached + length + CONTEXT_MULTIPLE
                 if context < 0:
                     tokens = 0

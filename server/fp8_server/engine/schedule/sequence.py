@@ -41,6 +41,7 @@ class Sequence:
         self.scoring = Scoring(range(0 if request.prompt_logprobs is None else self.prompt_length - 1))
         self.turn = (0, 0)  # Its priority, and its place among the arrivals.
         self.twins: tuple[int, int] | None = None  # With no prefix cache: names the only ones whose pages it shares.
+        self.shareable = self.limit  # The positions that it may take from the prefix cache, or add to it.
         self.borrowed = False  # Whether it ever began from state that it found in the prefix cache.
         self.isolated = False  # Keeps it from reading the prefix cache, and from adding to it.
         self.started = False

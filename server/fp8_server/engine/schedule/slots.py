@@ -111,7 +111,7 @@ class SlotTables:
     def _leave_snapshot_behind(self, sequence: Sequence, holding: _Holding) -> None:
         """It costs no copy: the slot becomes the snapshot, and the step that reads it writes to another."""
         digest = holding.wanted.pop(sequence.cached, None)
-        if digest is None and sequence.cached > sequence.prompt_length:
+        if digest is None and sequence.prompt_length < sequence.cached <= sequence.shareable:
             if holding.in_reply:
                 self.pool.retract(holding.in_reply)
             digest = holding.in_reply = sequence.digests(sequence.cached // PAGE_SIZE)[-1]

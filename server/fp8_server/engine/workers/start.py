@@ -25,12 +25,15 @@ from fp8_server.engine.options import EngineInfo, EngineOptions
 from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.run.memory import CacheSize, size_cache
 from fp8_server.engine.run.runner import Announce, Runner, running_on
+from fp8_server.engine.run.serial import SerialRunner
 from fp8_server.engine.run.speculation.speculator import Speculator
 from fp8_server.engine.run.warm_up import measure_working_bytes, warm_up
 from fp8_server.engine.schedule.cache import CacheManager
+from fp8_server.engine.schedule.cuts import PAGE_BY_PAGE, Cuts
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.plan import StepPlan
 from fp8_server.engine.schedule.scheduler import Scheduler
+from fp8_server.engine.workers.pairs import refuse_pairs
 from fp8_server.engine.workers.ranks import RankGroup, device_of
 from fp8_server.model.blocks.projection import Execution
 from fp8_server.model.blocks.state import SlotKind, Storage
@@ -99,6 +102,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
     dtype = resolve_dtype(options.dtype, architecture, device)
     context = _longest_context(options, architecture.context_length)
     fp8_cache = uses_fp8_cache(model.plan, options.kv_cache_dtype)
+    refuse_pairs(options, architecture, device, fp8_cache)
     drafting = plan_drafter(options.drafter, model) if options.speculate else None
     if place:
         facts = _facts_to_share(options, model.plan, dtype, fp8_cache)
@@ -112,6 +116,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
             options = replace(options, cuda_memory_fraction=options.cuda_memory_fraction / group.ranks_per_device)
         collectives = group.collectives if group else None
         execution = Execution(device, dtype, options.backend, options.weight_only, model.shard, collectives)
+        execution = replace(execution, batch_invariant=options.batch_invariant)
         summary = summarize(model, execution, options.kv_cache_dtype, options.device)
         for line in render(summary).splitlines():
             log("%s", line)
@@ -130,9 +135,12 @@ def _start_rank(options: EngineOptions) -> _Rank:
 
         step_context = max(context, LEAST_STEP_CONTEXT) + CONTEXT_MULTIPLE
         limits = StepLimits(options.max_batch_size, options.max_batch_prefill_tokens, step_context)
-        storage = Storage(device, dtype, fp8_cache, model.shard)
+        serial = options.batch_invariant and device.type == "cpu"
+        if options.batch_invariant:
+            limits = replace(limits, cuts=PAGE_BY_PAGE if serial else Cuts())
+        storage = Storage(device, dtype, fp8_cache, model.shard, options.fp8_attention, options.batch_invariant)
         sizes = Counter(unit_bytes(architecture.states(), storage, kv_scales))
-        whole = storage._replace(shard=Shard())  # The first rank alone drafts.
+        whole = storage._replace(shard=Shard(), fp8_attention=False)  # The first rank alone drafts.
         if drafting:
             log("Drafting up to %d tokens a step with %s.", options.speculate, drafting.name)
             limits = replace(limits, drafts=options.speculate, lookahead=drafting.lookahead(options.speculate))
@@ -145,7 +153,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
                 own = Caches(drafting.states(), units, whole, {})
                 caches.add_kinds_of(own)
                 speculator = Speculator(drafting, drafter, own, limits, execution, fixed_drafts)
-            return Runner(decoder, caches, limits, announce, speculator)
+            return (SerialRunner if serial and leads else Runner)(decoder, caches, limits, announce, speculator)
 
         with_graphs = device.type == "cuda" and not options.enforce_eager and (group is None or group.can_be_recorded)
         working_bytes = 0

@@ -144,4 +144,5 @@ class ExpertsModule:
         if builder.execution.collectives or builder.execution.backend == "reference" or len(gate_up) > 1:
             return None
         roundings = (self._gate_up.rounding, self._down.rounding)
-        return fuse_experts((gate_up[0].weight, down[0].weight), roundings, self._activation, self._dtype)
+        fused = fuse_experts((gate_up[0].weight, down[0].weight), roundings, self._activation, self._dtype)
+        return fused._replace(least_mean_pairs=0) if fused and builder.execution.batch_invariant else fused

@@ -39,6 +39,7 @@ class Execution:
     weight_only: bool = False
     shard: Shard = field(default_factory=Shard)
     collectives: Collectives | None = None
+    batch_invariant: bool = False
 
 
 class Dense:
@@ -58,18 +59,27 @@ class Dense:
         return Product(linear(x.to(self.weight.dtype), self.weight, self._bias)[None])
 
 
-class NarrowDense:
-    """An unquantized weight with few outputs, whose sums stay in float32."""
+class KernelDense:
+    """An unquantized weight on our own kernel. With `exact`, its sums stay in float32."""
 
     rounding: Rounding | None = None
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype | None = None,
+        *,
+        exact: bool = True,
+        batch_invariant: bool = False,
+    ) -> None:
         """A float32 weight may have inputs of another `dtype`."""
         from fp8.matmul.kernel import Matmul  # A CPU build of torch brings no Triton.
 
         rows, cols = weight.shape
-        spec = ProductSpec(rows, cols, weight.dtype, "tensor", None, weight.dtype, dtype or weight.dtype)
-        self._matmul = Matmul(spec, weight, bias, exact=True)
+        dtype = dtype or weight.dtype
+        spec = ProductSpec(rows, cols, weight.dtype, "tensor", None, weight.dtype, dtype, 0, batch_invariant)
+        self._matmul = Matmul(spec, weight, bias, exact)
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         return self._matmul(x)
@@ -116,6 +126,19 @@ class SideBySide:
         return Product(torch.cat([finish(product, x.dtype) for product in products], dim=1)[None])
 
 
+class RowByRow:
+    """For batch invariance on a CPU, whose products sum in an order that depends on the number of rows."""
+
+    rounding: Rounding | None = None
+
+    def __init__(self, whole: Projection) -> None:
+        self._whole = whole
+
+    def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
+        products = (self._whole.multiply(quantize(row, self._whole.rounding)) for row in real_values(x).split(1))
+        return Product(torch.cat([finish(product, torch.float32) for product in products])[None])
+
+
 class AcrossRanks:
     """A product of which each rank holds some columns, and so computes a part of every sum."""
 
@@ -155,19 +178,22 @@ def build_projection(group: Sequence[LinearWeights], execution: Execution, role:
     members = [_member(weights, execution, role) for weights in group]
     if execution.collectives and role == Role.OUTPUT:
         return AcrossRanks(members[0], group[0].shared_input, execution.collectives, execution.dtype)
+    if role == Role.LOGITS and execution.batch_invariant and execution.device.type == "cpu":
+        return RowByRow(members[0])  # All other products see one sequence at a time.
     return members[0] if len(members) == 1 else SideBySide(members)
 
 
 def _member(weights: LinearWeights, execution: Execution, role: Role) -> Projection:
+    invariant = execution.batch_invariant
     if not isinstance(weights.weight, ScaledTensor):
         if weights.experts:
-            return ExpertStack(
-                ExpertProduct.dense(weights.weight, weights.experts, execution.backend), merges=role == Role.OUTPUT
-            )
-        in_triton = weights.weight.is_cuda and execution.backend != "reference"
-        if in_triton and role in (Role.ROUTER, Role.GATES) and len(weights.weight) <= NARROW:
-            return NarrowDense(weights.weight, weights.bias, execution.dtype)
-        return Dense(weights.weight, weights.bias, exact=role in (Role.ROUTER, Role.GATES, Role.LOGITS))
+            product = ExpertProduct.dense(weights.weight, weights.experts, execution.backend, invariant)
+            return ExpertStack(product, merges=role == Role.OUTPUT)
+        exact = role in (Role.ROUTER, Role.GATES, Role.LOGITS)
+        narrow = role in (Role.ROUTER, Role.GATES) and len(weights.weight) <= NARROW
+        if weights.weight.is_cuda and execution.backend != "reference" and (narrow or invariant):
+            return KernelDense(weights.weight, weights.bias, execution.dtype, exact=exact, batch_invariant=invariant)
+        return Dense(weights.weight, weights.bias, exact=exact)
     weight_only = execution.weight_only or role == Role.ABSORBED
     activations, input_scale = (None, None) if weight_only else (weights.activations, weights.input_scale)
     scales_by_expert = None
@@ -186,7 +212,6 @@ def _member(weights: LinearWeights, execution: Execution, role: Role) -> Project
         activation_dtype=weights.activation_dtype,
     )
     if weights.experts:
-        return ExpertStack(
-            ExpertProduct.fp8(layer, weights.experts, scales_by_expert, execution.dtype), merges=role == Role.OUTPUT
-        )
-    return Quantized(BoundLinear(layer, execution.dtype))
+        product = ExpertProduct.fp8(layer, weights.experts, scales_by_expert, execution.dtype, invariant)
+        return ExpertStack(product, merges=role == Role.OUTPUT)
+    return Quantized(BoundLinear(layer, execution.dtype, invariant))

@@ -1,7 +1,7 @@
 """How a block declares what it remembers of each sequence."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,6 +23,8 @@ class Storage(NamedTuple):
     dtype: torch.dtype
     fp8: bool = False
     shard: Shard = Shard()
+    fp8_attention: bool = False
+    batch_invariant: bool = False
     drafts: int = 0  # The most that a step verifies for one sequence.
 
 
@@ -97,7 +99,8 @@ class KvState:
     def allocate(self, units: int, storage: Storage, scales: KvScales | None) -> KvCache:
         shape = (units, len(self.heads.units_of(storage.shard)), self.heads.width)
         stored = (scales.key, scales.value) if scales else None
-        return KvCache.allocate(*shape, storage.dtype, storage.device, fp8=storage.fp8, stored_scales=stored)
+        cache = KvCache.allocate(*shape, storage.dtype, storage.device, fp8=storage.fp8, stored_scales=stored)
+        return replace(cache, fp8_operands=storage.fp8_attention)
 
     def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
         return attention_tables(spans, room, len(self.heads.units_of(shard)), self.kind.window, pages_from)
