@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fp8_server.engine.messages import Request
+from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.options import EngineOptions, Rendezvous
 from fp8_server.engine.workers.process import exit_now
 from fp8_server.engine.workers.start import follow, start_engine
@@ -26,9 +26,15 @@ if __name__ == "__main__":
         else:
             engine = start_engine(options)
             logits, tokens = engine.logits(token_ids), []
-            engine.add(Request(0, token_ids[:40], 4, ignore_eos=True, logprobs=0))
+            request = Request(0, token_ids[:40], 4, ignore_eos=True, logprobs=0)
+            if options.speculate:  # With two tokens to draw from, lookup is right half of the time.
+                sampling = Sampling(temperature=9.0, allowed_token_ids=(5, 6), raw_logprobs=True)
+                request = Request(0, token_ids[:40], 30, sampling, logprobs=0)
+            engine.add(request)
             while engine.has_work:
-                tokens += engine.step().tokens
+                report = engine.step()
+                tokens += report.tokens
+            assert options.drafter != "ngram" or report.drafts.accepted[1]
             decoded = [(token.id, token.logprobs.chosen) for token in tokens]
             torch.save((logits, decoded, len(engine._runner._rooms)), folder / f"{name}.pt")
             engine.close()

@@ -10,7 +10,9 @@ from fp8_server.cli import flags
 from fp8_server.engine.options import EngineOptions
 
 
-@flags.takes(flags.engine_flags(*flags.MODEL, bare=True))  # A bad value is one of the problems that it lists.
+@flags.takes(
+    flags.engine_flags(*flags.MODEL, "speculate", "drafter", bare=True)
+)  # A bad value is one of the problems that it lists.
 def inspect(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
@@ -39,6 +41,7 @@ def inspect(
 def _summary(options: EngineOptions, ranks: int) -> dict[str, Any]:
     from fp8_loaders.files.checkpoint import open_checkpoint
     from fp8_loaders.memory import format_bytes, free_bytes
+    from fp8_server.engine.workers.start import drafter_for
     from fp8_server.model.blocks.projection import Execution
     from fp8_server.model.blocks.weights import Shard
     from fp8_server.model.placement import resolve_device, resolve_dtype
@@ -48,12 +51,14 @@ def _summary(options: EngineOptions, ranks: int) -> dict[str, Any]:
     device = resolve_device(options.device)
     checkpoint = open_checkpoint(options.model_id, revision=options.revision, headers_only=True)
     model = plan_model(checkpoint, options.quantize)
+    drafting = drafter_for(model, options, headers_only=True)
     if ranks > 1:
         model = shard_model(model, Shard(0, ranks))
     execution = Execution(
         device, resolve_dtype(options.dtype, model.architecture, device), options.backend, options.weight_only
     )
     summary = summarize(model, execution, options.kv_cache_dtype, options.device)
+    summary["drafter"] = drafting.summary(execution.dtype) if drafting else None
     # Only a warning: a model is often inspected on another machine than the one that will serve it.
     if summary["least_memory_bytes"] > (free := free_bytes(device)):
         summary["warnings"].append(f"The weights do not fit here: {device} has {format_bytes(free)} of memory free.")

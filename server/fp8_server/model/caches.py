@@ -11,11 +11,13 @@ from torch import Tensor
 
 from fp8.ops.attention.batch import Room, Span
 from fp8.ops.attention.shift import Shift, shift_attention
+from fp8.ops.recurrent.state import shift_recurrent
 from fp8_loaders.weights import KvScales
-from fp8_server.model.blocks.state import PageKind, State, StepState, Storage, Zeros
+from fp8_server.model.blocks.state import PageKind, SlotKind, State, StepState, Storage, Zeros
 
-# The kinds of state on which drafts can be verified.
-SHIFTS: Mapping[type, Callable[[Any, Shift], Any]] = MappingProxyType({PageKind: shift_attention})
+_SHIFTS: Mapping[type, Callable[[Any, Shift], Any]] = MappingProxyType(
+    {PageKind: shift_attention, SlotKind: shift_recurrent}
+)
 
 
 class Placed(Protocol):
@@ -82,7 +84,7 @@ class Caches:
 
 
 def shifted(step: StepState, shift: Shift) -> StepState:
-    return step._replace(batches={kind: SHIFTS[type(kind)](batch, shift) for kind, batch in step.batches.items()})
+    return step._replace(batches={kind: _SHIFTS[type(kind)](batch, shift) for kind, batch in step.batches.items()})
 
 
 def _spans(chunks: Sequence[Placed], kind: int) -> list[Span]:

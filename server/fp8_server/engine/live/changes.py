@@ -212,7 +212,8 @@ class Changes:
     def _cache_storages(self) -> list[UntypedStorage]:
         """Without the stored scales, which are weights."""
         weights = {storage.data_ptr() for storage in self.weights.storages()}
-        caches = storages_in(self._runner.caches.by_module)
+        speculator = self._runner.speculator
+        caches = storages_in((self._runner.caches.by_module, speculator and speculator.caches.by_module))
         return [storage for storage in caches if storage.nbytes() and storage.data_ptr() not in weights]
 
     def _sleep(self) -> None:

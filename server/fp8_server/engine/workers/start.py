@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
 from importlib import metadata
 from typing import NamedTuple
 
@@ -41,8 +42,9 @@ from fp8_server.model.blocks.weights import Shard
 from fp8_server.model.caches import Caches, unit_bytes
 from fp8_server.model.decoder import Decoder
 from fp8_server.model.drafters import plan_drafter
+from fp8_server.model.drafters.base import DrafterPlan, Wanted
 from fp8_server.model.placement import resolve_device, resolve_dtype
-from fp8_server.model.planning import plan_model, shard_model
+from fp8_server.model.planning import PlannedModel, plan_model, shard_model
 from fp8_server.model.summary import render, summarize, uses_fp8_cache
 
 logger = logging.getLogger(__name__)
@@ -103,7 +105,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
     context = _longest_context(options, architecture.context_length)
     fp8_cache = uses_fp8_cache(model.plan, options.kv_cache_dtype)
     refuse_pairs(options, architecture, device, fp8_cache)
-    drafting = plan_drafter(options.drafter, model) if options.speculate else None
+    drafting = drafter_for(model, options)
     if place:
         facts = _facts_to_share(options, model.plan, dtype, fp8_cache)
         model = shard_model(model, Shard(place.rank, place.size))
@@ -118,6 +120,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
         execution = Execution(device, dtype, options.backend, options.weight_only, model.shard, collectives)
         execution = replace(execution, batch_invariant=options.batch_invariant)
         summary = summarize(model, execution, options.kv_cache_dtype, options.device)
+        summary["drafter"] = drafting.summary(dtype) if drafting else None
         for line in render(summary).splitlines():
             log("%s", line)
         began = time.perf_counter()
@@ -138,12 +141,13 @@ def _start_rank(options: EngineOptions) -> _Rank:
         serial = options.batch_invariant and device.type == "cpu"
         if options.batch_invariant:
             limits = replace(limits, cuts=PAGE_BY_PAGE if serial else Cuts())
-        storage = Storage(device, dtype, fp8_cache, model.shard, options.fp8_attention, options.batch_invariant)
+        storage = Storage(
+            device, dtype, fp8_cache, model.shard, options.fp8_attention, options.batch_invariant, options.speculate
+        )
         sizes = Counter(unit_bytes(architecture.states(), storage, kv_scales))
         whole = storage._replace(shard=Shard(), fp8_attention=False)  # The first rank alone drafts.
         if drafting:
-            log("Drafting up to %d tokens a step with %s.", options.speculate, drafting.name)
-            limits = replace(limits, drafts=options.speculate, lookahead=drafting.lookahead(options.speculate))
+            limits = replace(limits, drafts=options.speculate, lookahead=drafting.lookahead)
             sizes.update(unit_bytes(drafting.states(), whole, {}))
 
         def runner_with(units: Mapping[Hashable, int], announce: Announce | None, fixed_drafts: bool) -> Runner:
@@ -153,7 +157,9 @@ def _start_rank(options: EngineOptions) -> _Rank:
                 own = Caches(drafting.states(), units, whole, {})
                 caches.add_kinds_of(own)
                 speculator = Speculator(drafting, drafter, own, limits, execution, fixed_drafts)
-            return (SerialRunner if serial and leads else Runner)(decoder, caches, limits, announce, speculator)
+            return (SerialRunner if serial and leads else Runner)(
+                decoder, caches, limits, announce, speculator, drafting.taps if drafting else ()
+            )
 
         with_graphs = device.type == "cuda" and not options.enforce_eager and (group is None or group.can_be_recorded)
         working_bytes = 0
@@ -199,6 +205,18 @@ def _start_rank(options: EngineOptions) -> _Rank:
     return _Rank(info, runner, limits, group, Changes(options, runner, context, served, adapters, group))
 
 
+def drafter_for(model: PlannedModel, options: EngineOptions, headers_only: bool = False) -> DrafterPlan | None:
+    if not 0 <= options.speculate <= MOST_DRAFTS:
+        raise ValueError(f"--speculate is {options.speculate}. It must be between 0 and {MOST_DRAFTS}.")
+    if not options.speculate:
+        if options.drafter or options.fixed_drafts:
+            raise ValueError("--drafter and --fixed-drafts need the number of drafts. Add --speculate 3, for example.")
+        return None
+    rounded = not options.weight_only and any(product.scheme for product in model.plan.products())
+    opener = partial(open_checkpoint, cache_dir=options.hub_cache, headers_only=headers_only)
+    return plan_drafter(options.drafter, Wanted(model, options.speculate, rounded), opener)
+
+
 def _longest_context(options: EngineOptions, models_own: int) -> int:
     context = options.max_total_tokens or models_own
     if context > models_own:
@@ -231,9 +249,5 @@ def _check_limits(options: EngineOptions) -> None:
     ):
         if value is not None and value < least:
             raise ValueError(f"{flag} is {value}. It must be at least {least}.")
-    if not 0 <= options.speculate <= MOST_DRAFTS:
-        raise ValueError(f"--speculate is {options.speculate}. It must be between 0 and {MOST_DRAFTS}.")
-    if not options.speculate and (options.drafter or options.fixed_drafts):
-        raise ValueError("--drafter and --fixed-drafts need the number of drafts. Add --speculate 3, for example.")
     if not 0 < options.cuda_memory_fraction <= 1:
         raise ValueError(f"--cuda-memory-fraction is {options.cuda_memory_fraction}. It must be above 0 and at most 1.")

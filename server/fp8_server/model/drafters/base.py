@@ -1,13 +1,15 @@
 """What every drafter provides, and what it is given."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_server.model.blocks.state import State, StepState
 from fp8_server.model.decoder import Decoder
+from fp8_server.model.planning import PlannedModel
 
 
 class Pass(NamedTuple):
@@ -29,8 +31,8 @@ class Round(Protocol):
     tokens: Tensor  # What the rows drew.
     features: Tensor  # What `observe` returned for them.
 
-    def step(self, offset: int) -> StepState:
-        """For each sequence a row, or a block of them, so many positions after that one."""
+    def step(self, offset: int, both_ways: bool = False) -> StepState:
+        """For each sequence a row so many positions after that one, or a block of rows that may see `both_ways`."""
 
     def draw(self, logits: Tensor, index: int) -> Tensor:
         """The draft at `index`, with the temperature and the noise that the target will use there."""
@@ -46,21 +48,39 @@ class Drafter(Protocol):
         """int32 [sequences] for each draft."""
 
 
+class Wanted(NamedTuple):
+    target: PlannedModel
+    drafts: int
+    rounded: bool  # Whether the drafter's 16-bit weights become FP8. The target checks all that they say.
+
+
 class DrafterPlan(ABC):
     """A drafter before its weights are read. Its state lies in pages, so prefixes and preemption need no more care."""
 
-    name: str
+    kind: str
+    weights: LoadPlan | None = None
     taps: tuple[int, ...] = ()  # The layers whose inputs it reads. One past the last means the final norm's output.
     feature_size = 0
     block = 1  # Rows for each sequence in a round's step.
+    lookahead = 0  # The largest offset at which a round writes.
     redoes_last_row = False  # Whether `draft` must run even for no drafts.
 
     @abstractmethod
     def states(self) -> dict[str, State]: ...
 
-    def lookahead(self, drafts: int) -> int:
-        """The largest offset at which a round writes."""
-        return drafts
-
     @abstractmethod
-    def load(self, target: Decoder, positions: int) -> Drafter: ...
+    def load(self, target: Decoder, positions: int) -> Drafter:
+        """On the first rank, which alone drafts."""
+
+    def summary(self, dtype: torch.dtype) -> dict[str, Any]:
+        plan = self.weights
+        parts = [part for product in plan.products() for part in product.parts] if plan else []
+        return {
+            "kind": self.kind,
+            "model": plan.checkpoint.name if plan else None,
+            "taps": list(self.taps),
+            "fp8_layers": [part.module for part in parts if part.scheme],
+            "unquantized_layers": [part.module for part in parts if not part.scheme],
+            "weight_bytes": plan.nbytes(dtype) if plan else 0,
+            "warnings": list(plan.warnings) if plan else [],
+        }

@@ -42,13 +42,10 @@ class History:
 class Lookup(DrafterPlan):
     """It has no weights, so the plan is the drafter."""
 
-    name = "ngram"
+    kind = "ngram"
 
     def states(self) -> dict[str, State]:
         return {History.module: History()}
-
-    def lookahead(self, drafts: int) -> int:
-        return 0
 
     def load(self, target: Decoder, positions: int) -> "Lookup":
         return self

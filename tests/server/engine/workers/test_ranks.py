@@ -60,7 +60,7 @@ def assert_ranks_match_one(folder, size, cases, device, dtype):
         exact = name in ("weight-only", "phi3", "biases", "next", *MODELS)
         assert relative_error(logits, wanted) < (WEIGHT_ONLY_LIMIT if exact else FULL_LIMIT)[dtype], name
         # A decode step that read a wrong page or head would be off by several units.
-        assert logprobs == pytest.approx(continued[range(4), tokens].tolist(), abs=0.25), name
+        assert logprobs == pytest.approx(continued[range(len(tokens)), tokens].tolist(), abs=0.25), name
         graphs.append(recorded)
     return graphs
 
@@ -93,6 +93,16 @@ def test_two_ranks_of_models_with_latent_attention_match_one(tmp_path):
     cases = {"biases": {"model_id": str(tmp_path / "biases")}}
     cases["weight-only"] = {"model_id": str(CHECKPOINTS / "families/glm_moe_dsa"), "weight_only": True}
     cases["glm"] = {"model_id": str(CHECKPOINTS / "families/glm_moe_dsa"), "kv_cache_dtype": "fp8_e4m3fn"}
+
+    assert_ranks_match_one(tmp_path, 2, cases, "cpu", torch.float32)
+
+
+@pytest.mark.slow
+def test_all_ranks_verify_what_the_first_drafts(tmp_path):
+    hybrid = {"model_id": str(CHECKPOINTS / "families/qwen3_5_moe"), "speculate": 3, "fixed_drafts": True}
+    dense = hybrid | CASES["ct-static-kv"]
+    cases = {drafter: hybrid | {"drafter": drafter} for drafter in ("ngram", "mtp")}
+    cases |= {"dense": dense | {"drafter": "ngram"}, "model": dense | {"drafter": dense["model_id"]}}
 
     assert_ranks_match_one(tmp_path, 2, cases, "cpu", torch.float32)
 

@@ -34,7 +34,7 @@ class Speculator:
         self.pacing = Pacing(limits.drafts, fixed)
         self._plan = plan
         self._drafter = drafter
-        self._caches = caches
+        self.caches = caches
         self._limits = limits
         self._device = execution.device
         zeros = partial(torch.zeros, dtype=torch.int32, device=self._device)
@@ -52,13 +52,13 @@ class Speculator:
             for count in reversed(range(self._limits.drafts_for(smaller + 1) + 1))
         }
         rows = self._limits.sequences * self._plan.block
-        self._graphs = Graphs(self._device, steps, rows * most_pages * len(self._caches.kinds))
+        self._graphs = Graphs(self._device, steps, rows * most_pages * len(self.caches.kinds))
 
     def drop_graphs(self) -> None:
         self._graphs = None
 
     def observe(self, rows: Pass, step: StepState) -> Tensor | None:
-        return self._drafter.observe(rows, step._replace(caches=self._caches.by_module))
+        return self._drafter.observe(rows, step._replace(caches=self.caches.by_module))
 
     def keep(self, features: Tensor | None) -> None:
         """Those of the rows that are about to draw."""
@@ -103,7 +103,7 @@ class Speculator:
             draws = [Row(each.request.sampling, max(start + 2 - each.prompt_length, 0)) for each, start in pairs]
             tables["rules"] = table_of(draws + [Row(Sampling())] * (size - len(draws)), vocab_size=0)
         block = self._plan.block
-        return tables | self._caches.tables(_repeated(firsts, block), Room(size * block, size * block))
+        return tables | self.caches.tables(_repeated(firsts, block), Room(size * block, size * block))
 
     def _round(self, firsts: list[Chunk], count: int, inputs: dict[str, Tensor]) -> None:
         size = len(inputs["first_rows"])
@@ -115,7 +115,7 @@ class Speculator:
         self.drawn[:size, -1] = accepted
         if self._runs_drafter(count):
             block = self._plan.block
-            step = self._caches.step(_repeated(firsts, block), inputs)
+            step = self.caches.step(_repeated(firsts, block), inputs)
             start = _Round(tokens.clamp(min=0), self._features.index_select(0, rows), accepted, step, inputs, block)
             if drafts := self._drafter.draft(start, count):
                 self.drawn[:size, 1 : 1 + count] = torch.stack(drafts, 1)
@@ -130,14 +130,15 @@ class _Round:
     inputs: dict[str, Tensor]
     block: int
 
-    def step(self, offset: int) -> StepState:
+    def step(self, offset: int, both_ways: bool = False) -> StepState:
         # Rows past a sequence's end all go to its last position. Their drafts are never verified.
         room = self.inputs["room"]
         if self.block == 1:
             return shifted(self.unshifted, Shift(torch.minimum(self.accepted + offset, room)))
         offsets = torch.arange(offset, offset + self.block, dtype=torch.int32, device=room.device)
         ahead = torch.minimum(self.accepted[:, None] + offsets, room[:, None])
-        return shifted(self.unshifted, Shift(ahead.flatten(), beyond=(ahead[:, -1:] - ahead).flatten()))
+        beyond = (ahead[:, -1:] - ahead).flatten() if both_ways else None
+        return shifted(self.unshifted, Shift(ahead.flatten(), beyond=beyond))
 
     def draw(self, logits: Tensor, index: int) -> Tensor:
         table = self.inputs["rules"].clone()

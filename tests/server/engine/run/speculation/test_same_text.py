@@ -14,6 +14,7 @@ from fp8_server.engine.messages import Reasoning, Request, Sampling
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.run.warm_up import warm_up
 from fp8_server.engine.workers.start import start_engine
+from small_models import small_model
 
 TEXT = expected("ct-dynamic-ignore")["input_ids"].tolist()
 SLOW = pytest.mark.slow
@@ -40,9 +41,10 @@ def plainly(tmp_path_factory):
     @functools.cache
     def options_and_replies(name):
         folder = CHECKPOINTS / name
-        if name == "window":
+        if not folder.exists():
             folder = tmp_path_factory.mktemp(name) / "model"
-            draft_of(random_model("mistral", sliding_window=9, num_key_value_heads=2), folder)
+            windowed = {"sliding_window": 9, "num_key_value_heads": 2}
+            draft_of(random_model("mistral", **windowed) if name == "window" else small_model(name), folder)
         # Without activation rounding, float32 is exact enough for different batches to pick the same tokens.
         options = EngineOptions(str(folder), device="cpu", dtype="float32", weight_only=True, max_total_tokens=128)
         options = replace(options, max_batch_size=6)
@@ -63,12 +65,13 @@ def seer_of(replies, chance):
     [
         ("ct-dynamic-ignore", 1.0, 3, {}, False),
         ("ct-dynamic-ignore", 0.0, 2, {}, False),
-        ("ct-dynamic-ignore", 0.7, 4, CRAMPED, True),
+        pytest.param("ct-dynamic-ignore", 0.7, 4, CRAMPED, True, marks=SLOW),
+        ("families/qwen3_5_moe", 0.7, 3, CRAMPED, True),
         ("window", 0.8, 5, CRAMPED, False),
         pytest.param("families/glm_moe_dsa", 0.7, 4, CRAMPED, True, marks=SLOW),
         *(
             pytest.param(name, chance, drafts, limits, graphs, marks=SLOW)
-            for name in ("ct-static-kv", "window", "experts/qwen3-moe-block")
+            for name in ("ct-static-kv", "window", "families/qwen3_5_moe", "nemotron-3", "gemma4-sharing")
             for chance, drafts, graphs in ((0.0, 1, True), (0.6, 3, False), (0.9, 16, True), (1.0, 7, False))
             for limits in ({"prefix_caching": False}, CRAMPED)
         ),
@@ -87,21 +90,48 @@ def test_drafts_change_no_token_or_logprob(plainly, monkeypatch, name, chance, d
     assert bool(report.preemptions) == (limits is CRAMPED)
 
 
-@pytest.mark.parametrize("name", ["ct-dynamic-ignore"])
-def test_the_number_of_drafts_may_change_with_every_step_and_replies_are_found_as_prefixes(plainly, name):
+@pytest.mark.parametrize("name", ["ct-dynamic-ignore", pytest.param("families/qwen3_5_moe", marks=SLOW)])
+def test_the_number_of_drafts_may_change_with_every_step(plainly, name):
     options, wanted = plainly(name)
     seer = seer_of(wanted, 0.8)
     engine = start_with(seer, replace(options, speculate=3))
     engine._runner.speculator.pacing.choose = lambda sequences, most: seer.random.choice([0, 0, 1, most])
     with torch.inference_mode():
         warm_up(engine._runner, replace(engine._scheduler._limits, prefill_tokens=15), 128)
+
     assert_same_replies(run(engine, REQUESTS)[0], wanted)
+
+
+# A recurrent state is kept only if a step without drafts ends at position 64, as one does when none is ever right.
+@pytest.mark.parametrize(("name", "chance"), [("ct-dynamic-ignore", 0.8), ("families/qwen3_5_moe", 0.0)])
+def test_a_reply_is_found_as_a_later_prompts_prefix(plainly, name, chance):
+    options, wanted = plainly(name)
+    seer = seer_of(wanted, chance)
+    engine = start_with(seer, replace(options, speculate=3, fixed_drafts=True))
+    run(engine, [replace(REQUESTS[0], max_new_tokens=26 if chance == 0 else 33)])
     going_on = replace(REQUESTS[0], prompt=seer.texts[0][:70], max_new_tokens=15)
 
     replies, _ = run(engine, [going_on])
 
     assert_same_replies(replies, {0: wanted[0][30:]})
     assert replies[0][0].cached_tokens == 64
+
+
+def test_a_request_that_overflows_among_its_drafts_harms_no_other_and_a_draft_that_would_harms_none(plainly):
+    options, wanted = plainly("ct-dynamic-ignore")
+    seer = Seer()
+    seer.draft = lambda start, count: [torch.full_like(start.tokens, 200)] * count
+    engine = start_with(seer, replace(options, speculate=3, fixed_drafts=True))
+    with torch.inference_mode():
+        engine._runner.decoder.embeddings[200] = torch.nan
+    engine.add(REQUESTS[0])
+    engine.add(Request(1, TEXT[:35], 9, Sampling(logit_bias={200: 99.0})))
+
+    reports = [engine.step() for _ in range(50)]
+
+    tokens = [token for report in reports for token in report.tokens]
+    assert_same_replies({0: [token for token in tokens if token.request_id == 0]}, {0: wanted[0]})
+    assert [failure.request_id for report in reports for failure in report.failures] == [1]
 
 
 def test_lookup_takes_few_steps_for_a_text_that_repeats(plainly):
