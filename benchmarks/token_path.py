@@ -2,7 +2,7 @@
 
     python benchmarks/token_path.py tests/checkpoints/chat/scripted --conventions openai
 
-256 clients each stream 256 tokens, twice over, at up to 20,000 tokens a second. Flags after the folder go to `serve`.
+256 clients each stream 256 tokens, twice over, at up to 30,000 tokens a second. Flags after the folder go to `serve`.
 The model above has tools and reasoning, so its chats pass through the parser.
 """
 
@@ -21,7 +21,7 @@ from fp8_server.engine.options import EngineInfo, EngineOptions
 
 CLIENTS = 256
 NEW_TOKENS = 256
-STEP_SECONDS = CLIENTS / 20_000
+STEP_SECONDS = CLIENTS / 30_000
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 BODIES = {
     "/v1/completions": {"prompt": list(range(256)) * 4, "max_tokens": NEW_TOKENS},
@@ -65,13 +65,16 @@ async def measure(server: psutil.Process, port: int) -> None:
         while not any(each.status == psutil.CONN_LISTEN for each in server.net_connections()):
             await asyncio.sleep(0.1)
         for path, body in BODIES.items():
+            began = time.monotonic()
             before = server.cpu_times()
             await asyncio.gather(*(stream_twice(http, path, body) for _ in range(CLIENTS)))
             after = server.cpu_times()
             scale = 1e6 / (2 * CLIENTS * NEW_TOKENS)
             user = (after.user - before.user) * scale
             system = (after.system - before.system) * scale
-            print(f"{path}: {user + system:.1f} microseconds a token, {system:.1f} of them in the kernel")
+            rate = 2 * CLIENTS * NEW_TOKENS / (time.monotonic() - began)
+            cost = f"{user + system:.1f} microseconds a token, {system:.1f} of them in the kernel"
+            print(f"{path}: {cost}. {rate:.0f} tokens a second arrived.")
 
 
 def serve() -> None:

@@ -191,6 +191,7 @@ class Exchange(Response):
         send = self._record.send
         to_event = translation.event
         told: tuple[str, ...] = ()
+        silent_since = None
         try:
             while True:
                 deltas = await generation.take()
@@ -202,6 +203,11 @@ class Exchange(Response):
                 text += "".join([to_event(generation, delta) for delta in deltas])
                 if generation.done:
                     break
+                if deltas and not text:  # Markers or hidden reasoning, which need a comment only if they last.
+                    silent_since = silent_since or time.monotonic()
+                    if time.monotonic() - silent_since < self._service.settings.keep_alive_seconds:
+                        continue
+                silent_since = None
                 await send({"type": "http.response.body", "body": text.encode() or b":\n\n", "more_body": True})
             text += translation.closing_events(generation)
             self._record_success(generation)

@@ -9,17 +9,21 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 _LANE_LIMITS = (16 * 1024, 512 * 1024)  # Bytes of a body: a short chat, an agent's history. The last lane has no limit.
+# A place is free again only once the event loop has had a few turns. While it is busy streaming, those take far longer
+# than a short chat's work, and with few places the engine's batch would run half empty.
+_SHORT_PLACES_PER_WORKER = 16
 _PATIENCE_SECONDS = 0.1
 _MAX_OVERDUE = 32
 
 
 class Workers:
-    """Each size of request has its own lane, in which `count` pieces of work run at a time."""
+    """Each size of request has its own lane, in which `count` pieces of work run at a time, or more short ones."""
 
     def __init__(self, count: int) -> None:
-        self._lanes = [asyncio.Semaphore(count) for _ in range(len(_LANE_LIMITS) + 1)]
+        places = [count * _SHORT_PLACES_PER_WORKER, *[count] * len(_LANE_LIMITS)]
+        self._lanes = [asyncio.Semaphore(each) for each in places]
         self._overdue: set[asyncio.Future] = set()
-        self._threads = ThreadPoolExecutor(count * len(self._lanes) + _MAX_OVERDUE, thread_name_prefix="validation")
+        self._threads = ThreadPoolExecutor(sum(places) + _MAX_OVERDUE, thread_name_prefix="validation")
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

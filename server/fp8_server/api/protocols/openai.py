@@ -97,7 +97,7 @@ class OpenAiBody(ConventionalBody, SamplingFields, AnswerFields):
     return_tokens_as_token_ids: bool = False
 
     adapter_id: Adapter = None
-    best_of: Annotated[Any, refused("Ask for `n` choices with `logprobs`, and keep the best", 1)] = None
+    best_of: TokenCount | None = Field(None, description="Only 1, or the value of `n`.")
     use_beam_search: Annotated[Any, refused("Sample `n` choices instead")] = None
     length_penalty: Annotated[Any, refused("It belongs to beam search", 1)] = None
     prompt_embeds: Annotated[Any, refused("Send text or token ids")] = None
@@ -118,6 +118,8 @@ class OpenAiTranslation(Translation):
 
     def __init__(self, service: Service, body: OpenAiBody, top_logprobs: int | None, max_tokens: int | None) -> None:
         settings = service.settings
+        if body.best_of not in (None, 1, body.n):
+            raise invalid("`best_of` other than `n` is not supported. Ask for `logprobs`, and keep the best choice.")
         if body.stream and body.prompt_logprobs is not None:
             raise invalid("`prompt_logprobs` cannot be streamed")
         self.service = service

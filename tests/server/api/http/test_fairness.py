@@ -118,7 +118,7 @@ def test_small_work_passes_work_that_does_not_end_whatever_its_size(blocked_byte
     async def run():
         workers = Workers(2)
         release = threading.Event()
-        blocked = [asyncio.create_task(workers.run(blocked_bytes, release.wait)) for _ in range(4)]
+        blocked = [asyncio.create_task(workers.run(blocked_bytes, release.wait)) for _ in range(40)]
         await asyncio.sleep(0)
         try:
             async with asyncio.timeout(PATIENCE):
@@ -126,7 +126,7 @@ def test_small_work_passes_work_that_does_not_end_whatever_its_size(blocked_byte
             assert not any(each.done() for each in blocked)
         finally:
             release.set()
-        assert await asyncio.gather(*blocked) == [True] * 4
+        assert await asyncio.gather(*blocked) == [True] * 40
         workers.close()
 
     asyncio.run(run())

@@ -48,6 +48,11 @@ def test_reasoning_can_be_cut_or_hidden_and_no_stop_string_ends_it(chat, fields,
     assert (choice["message"], choice["finish_reason"]) == ({"role": "assistant"} | message, reason)
 
 
+def test_tokens_that_show_nothing_send_nothing(agent_server):
+    request = asking(f"say(<think>{'x' * 200}</think>.)", include_reasoning=False, stream=True)
+    assert agent_server.request(CHAT, request).text.count("\n\n") == 4  # The role, the text, the end and [DONE].
+
+
 def test_fields_reach_the_engine_and_unset_ones_come_from_the_checkpoint(agent_server):
     fields = {
         "min_p": 0.1,

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -21,7 +21,7 @@ def _refuse_media(block: Any) -> Any:
 
 
 class _Block(Schema):
-    without_effect = ("cache_control",)
+    without_effect: ClassVar[tuple[str, ...]] = ("cache_control",)
 
 
 class TextBlock(_Block):

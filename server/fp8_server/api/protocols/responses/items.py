@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -25,7 +25,7 @@ Content = str | Items[ContentPart]
 
 
 class _Item(Schema):
-    without_effect = ("id",)
+    without_effect: ClassVar[tuple[str, ...]] = ("id",)
 
     status: str | None = None
 
