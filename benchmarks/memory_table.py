@@ -1,6 +1,7 @@
 """The memory that large models need on each rank, from their load plans. It needs no GPU, and downloads nothing.
 
-Each model gets a row for the fewest GPUs on which its weights leave room for a cache.
+Each model gets a row for the fewest GPUs on which its weights leave room for a cache, or else for the most that
+it can be split among.
 """
 
 import argparse
@@ -14,20 +15,26 @@ from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_server.model.blocks.projection import Execution
 from fp8_server.model.blocks.weights import Shard
 from fp8_server.model.families import read_config
-from fp8_server.model.planning import PlannedModel, plan_model, shard_model
+from fp8_server.model.planning import PlannedModel, plan_model, require_rank_count, shard_model
 from fp8_server.model.summary import summarize
 
 GB = 10**9
 SHARE_FOR_WEIGHTS = 0.85
 
 
+def divides(model: PlannedModel, ranks: int) -> bool:
+    try:
+        require_rank_count(model.architecture, ranks)
+    except ValueError:
+        return False
+    return True
+
+
 def describe(model: PlannedModel, gpu_bytes: float) -> list[str]:
     total, room = model.plan.nbytes(torch.bfloat16), gpu_bytes * SHARE_FOR_WEIGHTS
-    for ranks in (ranks for ranks in (1, 2, 4, 8, 16, 32, 64) if total / ranks < room):
-        try:
-            first = shard_model(model, Shard(0, ranks))
-        except ValueError as refusal:
-            return [f"{total / GB:.0f}", str(refusal)]
+    counts = [ranks for ranks in (1, 2, 4, 8, 16, 32, 64) if divides(model, ranks)]
+    for ranks in [ranks for ranks in counts if total / ranks < room] or counts[-1:]:
+        first = shard_model(model, Shard(0, ranks))
         if first.plan.nbytes(torch.bfloat16) < room:
             break
     summary = summarize(first, Execution(torch.device("cpu"), torch.bfloat16), "fp8_e4m3fn")
