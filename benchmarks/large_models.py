@@ -1,4 +1,4 @@
-"""The shapes of models that need several GPUs, and checkpoints that have their headers and no weights."""
+"""The shapes of large models, and checkpoints that have their headers and no weights."""
 
 import json
 import math
@@ -42,10 +42,12 @@ _LAGUNA |= {"mlp_layer_types": ["dense"] + ["sparse"] * 47, "gating": "per-head"
 _GLM_4 = _HEAD | {"attention_bias": True}
 # Only what sets the sizes of weights and caches. The rest is left to each family's defaults.
 MODELS = {
+    "Llama-3.1-8B": _model("llama", 32, 4096, 32, 8, 128256) | {"intermediate_size": 14336},
     "Llama-3.1-70B": _model("llama", 80, 8192, 64, 8, 128256) | {"intermediate_size": 28672},
     "Llama-3.1-405B": _model("llama", 126, 16384, 128, 8, 128256) | {"intermediate_size": 53248},
     "Devstral-2-123B": _model("ministral3", 88, 12288, 96, 8, 131072) | _YARN | {"intermediate_size": 28672},
     "Mistral-Small-4-119B": _model("mistral4", 36, 4096, 32, 32, 131072) | _experts(128, 2048) | _YARN,
+    "Qwen3-30B-A3B": _model("qwen3_moe", 48, 2048, 32, 4, 151936) | _experts(128, 768, "num_experts") | _HEAD,
     "Qwen3-235B-A22B": _model("qwen3_moe", 94, 4096, 64, 4, 151936) | _experts(128, 1536, "num_experts") | _HEAD,
     "Qwen3-Coder-480B": _model("qwen3_moe", 62, 6144, 96, 8, 151936) | _experts(160, 2560, "num_experts") | _HEAD,
     "Qwen3-Next-80B": _qwen3_5(48, 2048, 16, 2, 32, 512, 512) | {"model_type": "qwen3_next", "vocab_size": 151936},
