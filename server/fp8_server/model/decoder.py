@@ -34,7 +34,7 @@ class BranchModule(NamedTuple):
 
 
 def build_branch(branch: Branch, builder: Builder) -> BranchModule:
-    norm = branch.norm and branch.norm.build(branch.norm_module, builder)
+    norm = branch.norm.build(branch.norm_module, builder) if branch.norm else None
     module = branch.block.build(builder)
     if (after := branch.after) is None:
         return BranchModule(norm, module)

@@ -110,7 +110,7 @@ class AttentionModule:
         shard = builder.execution.shard
         own_cache = block.cache_of_layer is None
         self._qkv, self._output = map(builder.projection, block.linears(builder.hidden_size))
-        self._rotary = block.rope and builder.rotary(block.rope)
+        self._rotary = builder.rotary(block.rope) if block.rope else None
         self._norms = _build_norms(block, builder)
         self._norm_sharers = builder.execution.collectives if block.qk_norm_across_heads else None
         self._widths = [len(each.features_of(shard)) for each in (block.query_features, block.key_features)]

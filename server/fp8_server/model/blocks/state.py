@@ -152,4 +152,4 @@ class RecurrentState:
         return recurrent_tables(spans, room)
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> RecurrentBatch:
-        return RecurrentBatch(spans, **tables)
+        return RecurrentBatch(spans, **tables, shift=None)
