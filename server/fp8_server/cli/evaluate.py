@@ -16,7 +16,7 @@ from fp8_server.engine.options import EngineOptions
 OVER_THE_LIMIT = 3
 
 
-@flags.takes(flags.engine_flags(*flags.MODEL))
+@flags.takes(flags.engine_flags(*flags.MODEL, "fp8_attention"))
 def evaluate(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     reference: Annotated[str, typer.Option(metavar="ID", help="The 16-bit model that it was made from.")],

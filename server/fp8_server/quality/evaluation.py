@@ -53,12 +53,14 @@ def evaluate_checkpoint(options: EvaluateOptions, track: Track = untracked) -> d
     windows = read_windows(text, reference.plan.checkpoint.folder, reference.architecture, spread=False)
 
     # Each run adds one kind of rounding to those before it.
-    served = replace(served, dtype=str(dtype).removeprefix("torch."))
+    served = replace(served, dtype=str(dtype).removeprefix("torch."), fp8_attention=False)
     runs = {"weights": replace(served, weight_only=True, kv_cache_dtype="model")}
     if not served.weight_only and any(product.scheme and product.scheme.activations for product in plan.products()):
         runs["activations"] = replace(served, kv_cache_dtype="model")
     if fp8_cache:
         runs["kv_cache"] = served
+    if options.served.fp8_attention:
+        runs["attention"] = replace(served, fp8_attention=True)
     exact = replace(runs["weights"], model_id=options.reference, revision=options.reference_revision, quantize=None)
     divergences = _compare(exact, runs, windows, architecture.vocab_size, device, track)
     execution = Execution(device, dtype, served.backend, served.weight_only)
@@ -163,6 +165,7 @@ def _logits(options: EngineOptions, windows: Sequence[list[int]], label: str, tr
         backend=options.backend,
         weight_only=options.weight_only,
         kv_cache_dtype=options.kv_cache_dtype,
+        fp8_attention=options.fp8_attention,
         max_total_tokens=longest,
         max_batch_total_tokens=longest,
         max_batch_size=1,

@@ -4,7 +4,12 @@ from typing import Any
 
 from fp8_loaders.errors import printable
 
-STAGE_NAMES = {"weights": "weights", "activations": "+ activations", "kv_cache": "+ KV cache"}
+STAGE_NAMES = {
+    "weights": "weights",
+    "activations": "+ activations",
+    "kv_cache": "+ KV cache",
+    "attention": "+ attention",
+}
 _SHOWN = 5
 
 

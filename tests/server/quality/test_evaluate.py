@@ -135,6 +135,14 @@ def test_only_what_would_be_served_is_rated(run, device, model, flags, stages, l
     assert 0 < report["mean_kl"] < 0.02 and all(25 < layer["sqnr_db"] < 60 for layer in report["layers"])
 
 
+def test_fp8_attention_is_rated_as_a_stage_of_its_own(run):
+    report = report_of(run(STATIC, "--json", "--fp8-attention", *EXACT))
+
+    *_, cache, attention = report["stages"]
+    assert (cache["rounds"], attention["rounds"]) == ("kv_cache", "attention")
+    assert cache["mean_kl"] != attention["mean_kl"] == report["mean_kl"] < 0.02
+
+
 def test_a_model_loses_nothing_against_itself_and_repeated_text_counts_twice(run, tmp_path, static_report):
     twice = text_file(tmp_path, bytes(IDS.tolist()).decode() * 2)
 
