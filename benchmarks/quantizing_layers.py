@@ -15,7 +15,7 @@ from fp8_loaders.progress import Item
 from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
 from fp8_server.quality.windows import TextSample
 
-CONFIG = SHAPES["llama-8b"]
+CONFIG = SHAPES["llama-8b"] | {"vocab_size": 1024}  # The embeddings and the output layer are only copied.
 
 
 def timed(items: Sequence[Item], label: str) -> Iterable[Item]:
