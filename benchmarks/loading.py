@@ -1,8 +1,8 @@
 """Time and peak memory of loading a checkpoint from the page cache, beside safetensors.load_file.
 
 A random model of the same widths and a tenth of the layers and vocabulary is loaded too: in FP8, to show how the
-figures grow, and in 16 bits with `--quantize fp8`. Each load is the first of a new process. Times include planning;
-host memory counts from after the imports and the creation of the GPU's context.
+figures grow, and in 16 bits with `--quantize fp8`. Each load is the first of a new process. Times include planning
+and the fingerprint; host memory counts from after the imports and the creation of the GPU's context.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from synthetic_checkpoint import write_checkpoint
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.files.headers import read_headers
+from fp8_loaders.fingerprint import fingerprint
 from fp8_loaders.load import load_weights
 from fp8_loaders.placement import resolve_device
 from fp8_loaders.plan.load_plan import LoadPlan, plan_load
@@ -40,12 +41,14 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted({folder / tensor.file for tensor in tensors.values()})
 
 
-def ours(folder: Path, device: torch.device) -> object:
-    return load_weights(plan(folder), device, torch.bfloat16)
+def ours(folder: Path, device: torch.device, quantize: str | None = None) -> object:
+    planned = plan(folder, quantize)
+    weights = load_weights(planned, device, torch.bfloat16)
+    return weights, fingerprint(planned, weights)
 
 
 def ours_quantizing(folder: Path, device: torch.device) -> object:
-    return load_weights(plan(folder, "fp8"), device, torch.bfloat16)
+    return ours(folder, device, "fp8")
 
 
 def with_safetensors(folder: Path, device: torch.device) -> object:

@@ -1,8 +1,10 @@
-"""Adapters that PEFT itself makes and saves, and its logits with them."""
+"""Adapters in PEFT's format, and transformers' models with them."""
 
 import copy
+import json
 
 import torch
+from safetensors.torch import save_file
 
 
 def peft_adapter(model, folder, seed=0, size=0.02, **settings):
@@ -16,6 +18,33 @@ def peft_adapter(model, folder, seed=0, size=0.02, **settings):
         if "lora_" in name:
             parameter.copy_((torch.randn(parameter.shape, generator=generator) * size).bfloat16())
     adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted
+
+
+class _Updated(torch.nn.Module):
+    def __init__(self, base, update):
+        super().__init__()
+        self.base, self.update = base, update
+
+    def forward(self, x):
+        return self.base(x) + x @ self.update.T
+
+
+def formula_adapter(model, folder, seed=0, rank=4):
+    """As `peft_adapter`, from LoRA's formula, for machines without PEFT."""
+    adapted, tensors, alpha = copy.deepcopy(model), {}, 6
+    generator = torch.Generator().manual_seed(seed)
+    modules = [name for name, _ in model.named_modules() if name.endswith("_proj")]
+    for name in modules:
+        base = adapted.get_submodule(name)
+        shapes = (rank, base.in_features), (base.out_features, rank)
+        a, b = ((torch.randn(shape, generator=generator) * 0.02).bfloat16().float() for shape in shapes)
+        tensors |= {f"base_model.model.{name}.lora_A.weight": a, f"base_model.model.{name}.lora_B.weight": b}
+        adapted.set_submodule(name, _Updated(base, alpha / rank * b @ a))
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": modules}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     return adapted
 
 

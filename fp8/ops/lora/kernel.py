@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
     expand_warps: int
 
 
-# By the height of a tile. Measured with benchmarks/adapters.py.
+# By the height of a tile.
 TILINGS = {16: Tiling(16, 256, 4, 128, 1, 4), 64: Tiling(8, 128, 4, 128, 4, 4)}
 
 

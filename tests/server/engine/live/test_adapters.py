@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from adapters import logits_of, peft_adapter, real_model
+from adapters import formula_adapter, logits_of, peft_adapter, real_model
 from checkpoints import CHECKPOINTS, FULL_LIMIT, expected, relative_error
 from exports import HYBRID, ROW, SPARSE, Draft, Q, draft_of, dynamic, random_model
 from fp8_server import LLM
@@ -58,8 +58,18 @@ def test_logits_are_pefts_and_the_base_is_untouched(llm, made, name):
     assert relative_error(llm.logits(IDS), base) < 1e-5
 
 
-@pytest.mark.parametrize("block", slow_except([ROW, (128, 128)], ROW))
-def test_on_an_fp8_base_logits_are_pefts(tmp_path, device, block):
+def test_the_formula_that_stands_in_for_peft_gives_its_logits(tmp_path):
+    from peft import PeftModel
+
+    model = real_model(Draft())
+    by_formula = logits_of(formula_adapter(model, tmp_path / "a"), IDS)
+
+    assert relative_error(by_formula, logits_of(PeftModel.from_pretrained(model, tmp_path / "a"), IDS)) < 1e-5
+
+
+@pytest.mark.parametrize("make", [peft_adapter, formula_adapter], ids=["peft", "formula"])
+@pytest.mark.parametrize("block", slow_except([ROW, (128, 128)], ROW), ids=["row", "block"])
+def test_on_an_fp8_base_logits_are_pefts(tmp_path, device, block, make):
     draft = Draft()
     for module in draft.projections:
         scale_name = "weight_scale" if block == ROW else "weight_scale_inv"
@@ -68,7 +78,7 @@ def test_on_an_fp8_base_logits_are_pefts(tmp_path, device, block):
         draft.quantization.update(quant_method="fbgemm_fp8", activation_scale_ub=1e9)
     else:
         draft.quantization.update(quant_method="fp8", activation_scheme="dynamic", weight_block_size=block)
-    wanted = logits_of(peft_adapter(real_model(draft), tmp_path / "a"), IDS)
+    wanted = logits_of(make(real_model(draft), tmp_path / "a"), IDS)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
 
     with LLM(draft.save(tmp_path / "model"), lora_adapters={"a": tmp_path / "a"}, dtype=dtype, **SMALL) as llm:
@@ -120,10 +130,15 @@ def test_drafts_are_verified_with_their_sequences_adapter(made, folders):
 
 @ON_GPU
 @pytest.mark.parametrize("speculate", [0, 2])
-def test_adapters_run_inside_the_graphs(made, folders, speculate, monkeypatch):
+def test_adapters_run_inside_the_graphs(tmp_path, speculate, monkeypatch):
+    model, folders = real_model(Draft()), {name: tmp_path / name for name in "abc"}
+    made = {
+        name: (folders[name], formula_adapter(model, folders[name], seed=rank, rank=rank))
+        for name, rank in zip("abc", (4, 20, 2), strict=True)
+    }
     with LLM(BASE, lora_adapters=folders, max_loras=2, dtype="float16", speculate=speculate, **SMALL) as llm:
-        monkeypatch.setattr("fp8_server.model.decoder.Decoder.forward", None)
-        assert_each_follows_peft(llm, made, ["plain", None, "patterns", "rslora", "plain"], 0.03)
+        monkeypatch.setattr("fp8_server.model.decoder.Decoder.forward_with_taps", None)
+        assert_each_follows_peft(llm, made, ["a", None, "b", "c", "a"], 0.03)
 
 
 def test_a_name_that_is_loaded_anew_finds_no_prefix_of_the_old_adapter(llm, made, folders):
