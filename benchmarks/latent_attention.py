@@ -76,10 +76,13 @@ def time_sparse(layer: Layer) -> tuple[float, float]:
 
 
 def main() -> None:
-    args = limits_parser(__doc__).parse_args()
+    parser = limits_parser(__doc__)
+    parser.add_argument("--case", type=int, nargs=3, action="append", metavar=("SEQUENCES", "TOKENS", "NEW"))
+    parser.add_argument("--skip-sparse", action="store_true")
+    args = parser.parse_args()
     device = require_gpu()
     print_header(["Case", "Cache", "Reading", "Share of the bandwidth", "All", "Indexer", "All, sparse"])
-    for sequences, tokens, new in CASES:
+    for sequences, tokens, new in args.case or CASES:
         for fp8 in (True, False):
             layer = random_layer(sequences, tokens, new, fp8, device)
             reading: list[object] = ["-", "-"]
@@ -88,7 +91,8 @@ def main() -> None:
                 limit = sum(store.nbytes for store in stores if store is not None) / args.bandwidth / 1e6
                 reading = [taken := time_reading(layer), f"{limit / taken:.0%}"]
             case = f"{'decode' if new == 1 else 'prefill'}, {sequences} x {tokens}"
-            print_row([case, "FP8" if fp8 else "16-bit", *reading, time_dense(layer), *time_sparse(layer)])
+            sparse = ("-", "-") if args.skip_sparse else time_sparse(layer)
+            print_row([case, "FP8" if fp8 else "16-bit", *reading, time_dense(layer), *sparse])
 
 
 if __name__ == "__main__":
