@@ -12,13 +12,14 @@ from fp8.numbers.rounding import real_values
 from fp8.numbers.rows import finish, quantize
 from fp8.ops.activations import soft_cap
 from fp8.ops.norms import Norm, NormedUpdate, Update, add_norm
-from fp8_loaders.weights import LoadedWeights
+from fp8_loaders.weights import LinearWeights, LoadedWeights
 from fp8_server.model.architecture import Architecture, Branch
 from fp8_server.model.blocks.adapters import NO_TILES, AdapterSlots, AdapterTiles
 from fp8_server.model.blocks.base import Builder, Input, Module
 from fp8_server.model.blocks.embeddings import StemModule
-from fp8_server.model.blocks.projection import Dense, Execution, Projection
+from fp8_server.model.blocks.projection import Execution, Projection, build_projection
 from fp8_server.model.blocks.state import StepState
+from fp8_server.model.blocks.weights import Role
 
 
 class BranchModule(NamedTuple):
@@ -73,7 +74,7 @@ class Decoder:
         if architecture.head in weights.linears:
             self.head = builder.projection(architecture.head_group)
         elif self._tables:
-            self.head = Dense(self._tables[0], None, exact=True)
+            self.head = build_projection([LinearWeights(self._tables[0])], execution, Role.LOGITS)
 
     @property
     def embeddings(self) -> Tensor:

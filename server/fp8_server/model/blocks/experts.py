@@ -64,11 +64,10 @@ class Experts(Block):
         if self.shared and self.shared.gate_module:
             router.append(Linear(self.shared.gate_module, (Features(1),), hidden))
         outer = Features(self.latent.size) if self.latent else hidden
-        rows = self.rule.choices + bool(self.rule.shared)
         return (
             LinearGroup("router", Role.ROUTER, tuple(router)),
-            LinearGroup("gate_up", Role.INPUT, self._stack(self.projections[:-1], inner, outer), rows),
-            LinearGroup("down", Role.OUTPUT, self._stack(self.projections[-1:], outer, inner), rows),
+            LinearGroup("gate_up", Role.INPUT, self._stack(self.projections[:-1], inner, outer)),
+            LinearGroup("down", Role.OUTPUT, self._stack(self.projections[-1:], outer, inner)),
             *(self.latent.linears(hidden_size) if self.latent else ()),
             *(self.shared.mlp.linears(hidden_size) if self.shared and not self.rule.shared else ()),
         )

@@ -68,12 +68,6 @@ class LinearGroup:
     name: str
     role: Role
     members: tuple[Linear, ...]
-    rows_per_token: int = 1  # More for experts.
-
-    def working_width(self, shard: Shard) -> int:
-        """The features that go in and come out for one token."""
-        outputs = [features for member in self.members if not member.expert for features in member.outputs]
-        return self.rows_per_token * sum(len(each.features_of(shard)) for each in (self.members[0].inputs, *outputs))
 
 
 @dataclass(frozen=True, slots=True)
