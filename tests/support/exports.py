@@ -84,6 +84,17 @@ class Draft:
             return model(torch.as_tensor(ids)[None]).logits[0]
 
 
+def retrained(name):
+    """Every weight and scale has changed, and scales that were equal still are."""
+    draft = Draft(name)
+    for key, tensor in draft.tensors.items():
+        if tensor.dtype == E4M3:
+            draft.tensors[key] = tensor.view(torch.uint8).roll(1, -1).view(E4M3)
+        elif tensor.is_floating_point() and tensor.itemsize > 1:
+            draft.tensors[key] = tensor * 0.75
+    return draft
+
+
 def block_scales(matrix, block, dtype=E4M3, *, power_of_two=False, cap=torch.inf):
     bands = matrix.float().abs().split(block[0])
     largest = torch.tensor([[tile.max() for tile in band.split(block[1], 1)] for band in bands])

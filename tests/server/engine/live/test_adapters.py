@@ -11,6 +11,7 @@ from adapters import formula_adapter, logits_of, peft_adapter, real_model
 from checkpoints import CHECKPOINTS, FULL_LIMIT, expected, relative_error
 from exports import HYBRID, ROW, SPARSE, Draft, Q, draft_of, dynamic, random_model
 from fp8_server import LLM
+from latent_models import LATENT_MODELS
 from mock_hub import only_hub
 from numerics import ON_GPU, slow_except
 
@@ -94,6 +95,7 @@ FAMILIES = {
     ),
     "qwen3_5_text": (HYBRID, "all-linear"),
     "gemma3_text": ({"head_dim": 16}, "all-linear"),
+    "deepseek_v3": (LATENT_MODELS["deepseek-v3"][1], ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
 }
 
 

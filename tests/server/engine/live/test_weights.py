@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from checkpoints import CHECKPOINTS, EXPERT_NAMES, FAMILY_NAMES, NAMES, expected
-from exports import E4M3, TENSOR, Draft, K, Q, V
+from exports import E4M3, TENSOR, Draft, K, Q, V, retrained
 from fp8 import ScaledTensor, fp8_quantize
 from fp8_loaders.files import reader
 from fp8_server import LLM
@@ -22,17 +22,6 @@ NORM = "model.norm.weight"
 SMALL = {"max_batch_size": 2, "max_batch_prefill_tokens": 48, "max_batch_total_tokens": 2048, "max_total_tokens": 128}
 NO_ROOM = SMALL | {"max_batch_total_tokens": 128}  # For a copy of the weights.
 CPU = {"device": "cpu", "dtype": "float32", "weight_only": True}
-
-
-def retrained(name):
-    """Every weight and scale has changed, and scales that were equal still are."""
-    draft = Draft(name)
-    for key, tensor in draft.tensors.items():
-        if tensor.dtype == E4M3:
-            draft.tensors[key] = tensor.view(torch.uint8).roll(1, -1).view(E4M3)
-        elif tensor.is_floating_point() and tensor.itemsize > 1:
-            draft.tensors[key] = tensor * 0.75
-    return draft
 
 
 def behaviour(llm):
