@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fp8_server.api.http.dispatcher import Dispatcher
-from fp8_server.api.http.errors import ApiError, overloaded, unhealthy
+from fp8_server.api.http.errors import ApiError, invalid, overloaded, unhealthy
 from fp8_server.api.http.settings import Settings
 from fp8_server.engine import orders
 from fp8_server.engine.options import EngineInfo
@@ -43,7 +43,7 @@ class Control:
             return None
         if name not in self.adapters:
             field = "adapter_id" if adapter_id else "model"
-            raise ApiError(404, "not_found", f"`{field}` is {quoted(name)}, which is not loaded. See /v1/models.")
+            raise invalid(f"`{field}` is {quoted(name)}, which is not loaded. See /v1/models.", status=404)
         return name
 
     async def order(self, order: orders.Order) -> None:
