@@ -3,10 +3,13 @@
     python benchmarks/token_path.py tests/checkpoints/chat/scripted --conventions openai
 
 256 clients each stream 256 tokens, twice over, at up to 30,000 tokens a second. Flags after the folder go to `serve`.
-The model above has tools and reasoning, so its chats pass through the parser.
+The model above has tools and reasoning, so its chats pass through the parser. Tokens are drawn evenly from the
+vocabulary, so a real model's folder gives a more telling cost of detokenizing.
 """
 
 import asyncio
+import random
+import re
 import socket
 import subprocess
 import sys
@@ -16,25 +19,33 @@ from typing import Any
 import aiohttp
 import psutil
 
-from fp8_server.engine.messages import FinishReason, Request, StepMethod, StepReport, Token
+from fp8_server.engine.messages import FinishReason, Logprobs, Request, StepMethod, StepReport, Token
 from fp8_server.engine.options import EngineInfo, EngineOptions
+from fp8_server.text.vocabulary import Vocabulary
 
 CLIENTS = 256
 NEW_TOKENS = 256
 STEP_SECONDS = CLIENTS / 30_000
-CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
-BODIES = {
-    "/v1/completions": {"prompt": list(range(256)) * 4, "max_tokens": NEW_TOKENS},
-    "/v1/chat/completions": CHAT | {"max_tokens": NEW_TOKENS},
-    "/v1/responses": {"input": "Hello", "max_output_tokens": NEW_TOKENS},
-    "/v1/messages": CHAT | {"max_tokens": NEW_TOKENS},
+CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": NEW_TOKENS}
+WORKLOADS = {
+    "completions": ("/v1/completions", {"prompt": list(range(256)) * 4, "max_tokens": NEW_TOKENS}),
+    "chat": ("/v1/chat/completions", CHAT),
+    "chat with logprobs": ("/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": 5}),
+    "responses": ("/v1/responses", {"input": "Hello", "max_output_tokens": NEW_TOKENS}),
+    "messages": ("/v1/messages", CHAT),
 }
 
 
 class PacedEngine:
     def __init__(self, options: EngineOptions) -> None:
-        self.info = EngineInfo(options.model_id, None, None, "paced", 260, (258,), 4096, 1 << 20, {})
+        vocabulary = Vocabulary(options.model_id)
+        size = vocabulary.tokenizer.get_vocab_size()
+        self.info = EngineInfo(options.model_id, None, None, "paced", size, (), 4096, 1 << 20, {})
+        # Only letters, so that each token makes one event.
+        self._ids = [each for each in range(size) if re.fullmatch(" ?[A-Za-z]+", vocabulary.tokenizer.decode([each]))]
+        self._random = random.Random(0)
         self._left: dict[int, int] = {}
+        self._alternatives: dict[int, int | None] = {}
 
     @property
     def has_work(self) -> bool:
@@ -42,13 +53,22 @@ class PacedEngine:
 
     def add(self, request: Request) -> None:
         self._left[request.id] = NEW_TOKENS
+        self._alternatives[request.id] = request.logprobs
 
     def step(self) -> StepReport:
-        time.sleep(STEP_SECONDS)
+        due = time.monotonic() + STEP_SECONDS
         started = [each for each, left in self._left.items() if left == NEW_TOKENS]
-        tokens = [Token(each, 70, FinishReason.LENGTH if left == 1 else None) for each, left in self._left.items()]
+        tokens = [self._token(each, is_last=left == 1) for each, left in self._left.items()]
         self._left = {each: left - 1 for each, left in self._left.items() if left > 1}
+        time.sleep(max(due - time.monotonic(), 0))
         return StepReport(tokens, [], started, StepMethod.DECODE, STEP_SECONDS, len(self._left), 0, 0)
+
+    def _token(self, request_id: int, is_last: bool) -> Token:
+        count = self._alternatives[request_id]
+        ids = self._random.choices(self._ids, k=1 + (count or 0))
+        chosen, *rivals = [(each, -self._random.random()) for each in ids]
+        logprobs = None if count is None else Logprobs(chosen[1], rivals)
+        return Token(request_id, chosen[0], FinishReason.LENGTH if is_last else None, logprobs)
 
     def close(self) -> None:
         pass
@@ -64,7 +84,7 @@ async def measure(server: psutil.Process, port: int) -> None:
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)) as http:
         while not any(each.status == psutil.CONN_LISTEN for each in server.net_connections()):
             await asyncio.sleep(0.1)
-        for path, body in BODIES.items():
+        for name, (path, body) in WORKLOADS.items():
             began = time.monotonic()
             before = server.cpu_times()
             await asyncio.gather(*(stream_twice(http, path, body) for _ in range(CLIENTS)))
@@ -74,7 +94,7 @@ async def measure(server: psutil.Process, port: int) -> None:
             system = (after.system - before.system) * scale
             rate = 2 * CLIENTS * NEW_TOKENS / (time.monotonic() - began)
             cost = f"{user + system:.1f} microseconds a token, {system:.1f} of them in the kernel"
-            print(f"{path}: {cost}. {rate:.0f} tokens a second arrived.")
+            print(f"{name}: {cost}. {rate:.0f} tokens a second arrived.")
 
 
 def serve() -> None:

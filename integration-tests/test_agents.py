@@ -198,6 +198,36 @@ def test_logprobs_are_the_models_own_however_tokens_are_drawn(client):
 
 
 @pytest.mark.slow
+def test_asking_for_token_ids_changes_nothing_else_in_a_stream_with_logprobs(client):
+    def choices(**fields):
+        request = {"model": "any", "messages": [{"role": "user", "content": "CALLS"}], "tools": CHAT_TOOLS}
+        stream = client.chat.completions.create(**request, top_logprobs=2, stream=True, extra_body=fields)
+        without_ids = {"token_ids": True, "delta": {"tool_calls": {"__all__": {"id"}}}}
+        return [chunk.choices[0].model_dump(exclude=without_ids, exclude_unset=True) for chunk in stream]
+
+    # A cached prefix would change the last bits.
+    assert choices(cache_salt="a") == choices(cache_salt="b", return_token_ids=True)
+
+
+@pytest.mark.slow
+def test_drafts_change_no_call_no_constrained_answer_and_no_cap(client, start_server):
+    def replies(client):
+        asked = [
+            ask(client, "CALLS", tools=CHAT_TOOLS),
+            ask(client, "CALLS", tools=CHAT_TOOLS, tool_choice="required", parallel_tool_calls=False),
+            ask(client, "SHAPE", guided_json=ANSWER),
+            ask(client, "THINK", thinking_token_budget=4, max_tokens=6),
+        ]
+        without_ids = {"tool_calls": {"__all__": {"id"}}}
+        return [
+            (each.choices[0].message.model_dump(exclude=without_ids), each.usage.completion_tokens) for each in asked
+        ]
+
+    server = start_server(SCRIPTED, *FLAGS, "--speculate", 3, "--drafter", "ngram", "--fixed-drafts")
+    assert replies(client.with_options(base_url=f"{server.url}/v1")) == replies(client)
+
+
+@pytest.mark.slow
 def test_under_model_id_reasoning_stays_in_the_text_and_a_reply_has_one_call(start_server):
     server = start_server("--model-id", SCRIPTED, *FLAGS)
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0) as client:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fp8_server.engine.messages import Logprobs, Reasoning, Request, Sampling, Token
-from fp8_server.text.detokenizer import Detokenizer
 from fp8_server.text.events import Delta, FinishReason, Kind, Part, Scored, text_of
 from fp8_server.text.replies.parser import ReplyParser, ReplyShape, Shown
 from fp8_server.text.stops import DroppedStops, KeptStops
@@ -63,7 +62,7 @@ class Choice:
         self.cached_tokens = 0  # Of the prompt.
         self.stopped_by: str | int | None = None  # A stop string, or a stop token's id.
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary.tokenizer, job.prompt)
+        self._detokenizer = vocabulary.detokenizer(job.prompt)
         self._stops: KeptStops | DroppedStops | None = None
         if stops := [stop for stop in job.stop if stop]:
             self._stops = KeptStops(stops) if job.keep_stop_text else DroppedStops(stops, job.show_stop)
@@ -166,6 +165,6 @@ class Choice:
 
     def scored_prompt(self) -> list[Scored]:
         """The prompt's tokens with their logprobs. Nothing predicts the first, so it has none."""
-        detokenizer = Detokenizer(self._vocabulary.tokenizer, [])
+        detokenizer = self._vocabulary.detokenizer([])
         pairs = zip(self.job.prompt, [None, *self._prompt_logprobs], strict=True)
         return [self._vocabulary.score(detokenizer, token_id, logprobs) for token_id, logprobs in pairs]

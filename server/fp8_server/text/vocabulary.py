@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+
+from tokenizers import decoders
 
 from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_server.engine.messages import Logprobs
@@ -22,6 +25,13 @@ class Vocabulary:
         self.added = {token.content: token_id for token_id, token in added.items()}
         self.specials = {token_id: token.content for token_id, token in added.items() if token.special}
         self._is_byte_level = "ByteLevel" in repr(self.tokenizer.decoder)
+        # Both run for every token, and hold at most one entry for each id.
+        self._text_alone = cache(lambda token_id: self.tokenizer.decode([token_id]))
+        self.bytes_as_json = cache(lambda token_id: f"[{','.join(map(str, self.bytes_of(token_id)))}]")
+
+    def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
+        ignores_context = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
+        return Detokenizer(self.tokenizer, prompt_ids, self._text_alone if ignores_context else None)
 
     def mark_special(self, token_ids: Sequence[int]) -> None:
         self.specials |= {token_id: self.tokenizer.id_to_token(token_id) or "" for token_id in token_ids}
@@ -54,8 +64,12 @@ class Vocabulary:
     def score(self, detokenizer: Detokenizer, token_id: int, logprobs: Logprobs | None) -> Scored:
         """Name a token and its rivals, and move the detokenizer past it."""
         specials = self.specials
+        peek = detokenizer.peek
+        new = tuple.__new__  # A named tuple's own constructor is written in Python, and takes twice as long.
         top = [
-            Scored(rival, specials[rival] if rival in specials else detokenizer.peek(rival), value, rival in specials)
+            Scored(rival, specials[rival], value, True)
+            if rival in specials
+            else new(Scored, (rival, peek(rival), value, False, (), 1))
             for rival, value in (logprobs.top if logprobs else ())
         ]
         text = specials[token_id] if token_id in specials else detokenizer.push(token_id)

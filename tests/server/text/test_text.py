@@ -8,9 +8,11 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from checkpoints import CHECKPOINTS
 from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_server.text.detokenizer import Detokenizer
+from fp8_server.text.vocabulary import Vocabulary
 
 FOLDER = CHECKPOINTS / "base-bf16"
 BYTES = load_tokenizer(FOLDER)
+VOCABULARY = Vocabulary(FOLDER)
 
 
 def sentencepiece_like():
@@ -50,6 +52,21 @@ def test_the_token_that_completes_a_character_carries_all_of_it():
 def test_any_bytes_decode_as_they_would_at_once(data):
     detokenizer = Detokenizer(BYTES, [])
     assert "".join(map(detokenizer.push, data + b".")) == (data + b".").decode(errors="replace")
+
+
+@given(st.lists(st.sampled_from([*b" a\x80\x9f\xe4\xf0\xff\xef\xbf\xbd", 258, 9999]), max_size=60), st.integers(0, 10))
+def test_a_byte_level_vocabularys_cached_texts_are_those_of_decoding_in_a_window(token_ids, prompt_length):
+    def read(detokenizer):
+        texts = [(detokenizer.peek(0x9F), detokenizer.peek(each), detokenizer.push(each)) for each in output]
+        return texts, detokenizer.flush()
+
+    prompt, output = token_ids[:prompt_length], token_ids[prompt_length:]
+    assert read(VOCABULARY.detokenizer(prompt)) == read(Detokenizer(BYTES, prompt))
+
+
+def test_a_vocabulary_that_strips_a_first_space_still_decodes_in_context(tmp_path):
+    PIECES.save(str(tmp_path / "tokenizer.json"))
+    assert Vocabulary(tmp_path).detokenizer(PIECES.encode("b").ids).push(PIECES.token_to_id("▁a")) == " a"
 
 
 def test_a_long_run_of_invalid_bytes_is_not_held_to_the_end():

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fp8_server.api.http.dispatcher import Generation
-from fp8_server.api.http.exchange import GenerationRoute
+from fp8_server.api.http.exchange import GenerationRoute, to_json
 from fp8_server.api.http.service import Service
-from fp8_server.api.protocols.openai import OpenAiBody, OpenAiTranslation, logprob_entry
-from fp8_server.text.events import Delta, Kind, Part, joined_parts, text_of
+from fp8_server.api.protocols.openai import OpenAiBody, OpenAiTranslation, logprob_entry, logprob_entry_json
+from fp8_server.text.events import Delta, Kind, Part, Scored, joined_parts, text_of
 from fp8_server.text.fields.prompts import ChatFields
 from fp8_server.text.jobs import Choice, Job
 from fp8_server.text.schema import LeftOut, TokenCount, refused
@@ -56,7 +56,10 @@ class Chat(OpenAiTranslation):
 
     def event(self, generation: Generation, delta: Delta) -> str:
         choice = generation.choices[delta.choice]
-        if delta.finish_reason or not self.has_plain_chunks or delta.choice not in self._begun:
+        is_usual = not delta.finish_reason and delta.choice in self._begun
+        if is_usual and (token := delta.token) and token.logprob is not None and not self.has_extras:
+            return self._scored_event(choice, delta, token)
+        if not is_usual or not self.has_plain_chunks:
             beside = None if self._begun else self.about_prompt(choice)
             return self.chunk(choice, self._choice(choice, [delta]), beside)
         mixed = delta.mixed
@@ -75,6 +78,17 @@ class Chat(OpenAiTranslation):
         return (
             f'{self.chunk_start}{{"index":{delta.choice},"delta":{{{fields}}},'
             '"logprobs":null,"finish_reason":null}]}\n\n'
+        )
+
+    def _scored_event(self, choice: Choice, delta: Delta, token: Scored) -> str:
+        if delta.mixed:
+            message = to_json(self._message(choice, joined_parts([delta])))
+        else:
+            message = f'{{"content":{json_string(delta.text)}}}'
+        entry = "" if token.special else logprob_entry_json(token, self.service.vocabulary)
+        return (
+            f'{self.chunk_start}{{"index":{delta.choice},"delta":{message},'
+            f'"logprobs":{{"content":[{entry}]}},"finish_reason":null}}]}}\n\n'
         )
 
     def _choice(self, choice: Choice, deltas: Sequence[Delta]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from json.encoder import encode_basestring_ascii as json_string
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -129,6 +130,7 @@ class OpenAiTranslation(Translation):
         self.maker = JobMaker(service, body, max_tokens, top_logprobs, raw_logprobs=raw_logprobs, must_fit=True)
         self._options = body
         self._counts_in_chunks = body.stream_options.include_usage and body.stream_options.continuous_usage_stats
+        self.has_extras = body.return_token_ids or body.return_tokens_as_token_ids or self._counts_in_chunks
         self.has_plain_chunks = top_logprobs is None and not body.return_token_ids and not self._counts_in_chunks
         self._identity = {
             "id": f"{self.id_prefix}-{body.request_id or secrets.token_hex(12)}",
@@ -199,6 +201,16 @@ def logprob_entry(token: Scored, vocabulary: Vocabulary, label: Callable[[Scored
         for each in (token, *token.top)
     )
     return chosen | {"top_logprobs": rivals}
+
+
+def logprob_entry_json(token: Scored, vocabulary: Vocabulary) -> str:
+    """The same as JSON text, several times quicker, for a token that has a logprob and is labelled with its text."""
+    listed = vocabulary.bytes_as_json
+    chosen, *rivals = [
+        f'{{"token":{json_string(each.text)},"logprob":{logprob_of(each)!r},"bytes":{listed(each.id)}}}'
+        for each in (token, *token.top)
+    ]
+    return f'{chosen[:-1]},"top_logprobs":[{",".join(rivals)}]}}'
 
 
 def _ranked(token: Scored, count: int) -> dict[int, dict[str, Any]]:

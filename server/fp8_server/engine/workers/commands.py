@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
-from fp8_server.engine.messages import Request, StepReport, Token
+from fp8_server.engine.messages import Logprobs, Request, StepReport, Token
 from fp8_server.engine.options import EngineInfo
 from fp8_server.engine.orders import Order, Outcome
 
@@ -51,10 +51,15 @@ class Stepped(NamedTuple):
 
     @classmethod
     def pack(cls, report: StepReport) -> Self:
-        return cls(list(map(tuple, report.tokens)), report[1:])
+        tokens = [(*each[:3], tuple(each.logprobs), *each[4:]) if each.logprobs else each[:] for each in report.tokens]
+        return cls(tokens, report[1:])
 
     def unpack(self) -> StepReport:
-        return StepReport(list(map(Token._make, self.tokens)), *self.rest)
+        new = tuple.__new__  # A named tuple's own constructors are written in Python.
+        tokens = [
+            new(Token, (*each[:3], new(Logprobs, each[3]), *each[4:]) if each[3] else each) for each in self.tokens
+        ]
+        return StepReport(tokens, *self.rest)
 
 
 Command = Add | Abort | Ping | Control

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from servers import Reply
+
 WEATHER = {
     "name": "weather",
     "parameters": {"properties": {"days": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"type": "integer"}}},
@@ -31,6 +33,15 @@ def test_a_reply_is_an_assistant_message_streamed_or_not(chat):
     deltas = [event["choices"][0]["delta"] for event in events[:-1]]
     assert deltas == [{"role": "assistant", "content": "h"}, {"content": "i"}, {"content": ""}]
     assert (reply["object"], events[0]["object"], events[-1]) == ("chat.completion", "chat.completion.chunk", "[DONE]")
+
+
+def test_streamed_logprobs_join_to_the_unstreamed_ones(chat):
+    asked = {"top_logprobs": 4, "top_k": 3, "seed": 1}
+    script = 'say(Ç "😀\\ Paris)'
+    whole = chat(script, **asked)["choices"][0]["logprobs"]["content"]
+    events = chat(script, **asked, stream=True)[:-1]
+    assert [entry for event in events for entry in event["choices"][0]["logprobs"]["content"]] == whole
+    assert [rival["logprob"] for rival in whole[1]["top_logprobs"]] == [-0.25, -1.25, -2.25, -9999]
 
 
 def test_the_template_gets_joined_parts_and_a_generation_prompt(chat):
@@ -133,3 +144,17 @@ def test_a_template_without_tools_still_shows_the_model_earlier_calls_and_their_
     history = {"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "rain"}
     text = json.loads(content(chat("report()", *history)))["text"]
     assert 'assistant\n{"name": "weather", "arguments": {"days": 3}}<|im_end|>\n<|im_start|>tool\nrain' in text
+
+
+@pytest.mark.slow
+def test_chats_whose_template_does_not_end_get_an_error_and_hold_up_no_other(launch_scripted):
+    endless = "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}"
+    template = "{% if 'loop' in messages[0].content %}" + endless + "{% endif %}{{ messages[0].content }}"
+    server = launch_scripted("--chat-template", template).wait_until_ready()
+    path = "/v1/chat/completions"
+    stuck = [server.send(path, {"messages": [{"role": "user", "content": "loop"}]}) for _ in range(2)]
+
+    assert content(server.ok(path, {"messages": [{"role": "user", "content": "say(hi)"}]})) == "hi"
+    assert server.metric("tgi_request_failure", err="template") == 0
+    for connection in stuck:
+        assert "limit of 10 s" in Reply.read(connection.getresponse()).json["error"]
