@@ -2,9 +2,11 @@
 
 import argparse
 import time
+from itertools import product
 
 from fp8_server.engine.messages import Request
 from fp8_server.engine.options import EngineOptions
+from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.workers.start import start_engine
 from fp8_server.text.vocabulary import Vocabulary
 
@@ -34,7 +36,20 @@ TASKS = {
     "correct prose": (f"Correct the spelling in this text.\n\n{' '.join(PROSE.split())}", "The harbour town"),
     "write freely": ("Explain why the sky is blue.", ""),
 }
-NEW_TOKENS = 100
+# Few graphs and kernels, for a quick start. Prompts are not timed.
+ONE_STREAM = {"max_batch_size": 1, "max_batch_prefill_tokens": 60, "max_batch_total_tokens": 1024}
+
+
+def reply_by_steps(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[list[list[int]], float]:
+    """The tokens of each step after the first token's, and the seconds that they took."""
+    engine.add(Request(0, prompt, new_tokens))
+    while not engine.step().tokens:
+        pass
+    began = time.perf_counter()
+    steps = []
+    while engine.has_work:
+        steps.append([token.id for token in engine.step().tokens])
+    return [step for step in steps if step], time.perf_counter() - began
 
 
 def main() -> None:
@@ -42,24 +57,21 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one that takes ChatML")
     parser.add_argument("--speculate", type=int, default=5)
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--new-tokens", type=int, default=100)
+    parser.add_argument("--passes", type=int, default=3, help="over the tasks; in the first, graphs are still cold")
     args = parser.parse_args()
-    print("| Task | --speculate | Tokens | Steps | ms a token |\n|---|---|---|---|---|")
+    print("| Task | --speculate | Pass | Tokens | Steps | ms a token | Same text |\n|---|---|---|---|---|---|---|")
+    plain_replies: dict[str, list[int]] = {}
     for drafts in (0, args.speculate):
-        engine = start_engine(
-            EngineOptions(args.model, dtype=args.dtype, speculate=drafts, max_batch_size=1, max_batch_total_tokens=1024)
-        )
+        engine = start_engine(EngineOptions(args.model, dtype=args.dtype, speculate=drafts, **ONE_STREAM))
         vocabulary = Vocabulary(engine.info.folder)
-        for task, (question, opening) in TASKS.items():
+        for number, (task, (question, opening)) in product(range(1, args.passes + 1), TASKS.items()):
             prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{opening}"
-            engine.add(Request(0, vocabulary.encode(prompt), NEW_TOKENS))
-            while not engine.step().tokens:
-                pass
-            began = time.perf_counter()
-            counts = []
-            while engine.has_work:
-                counts.append(len(engine.step().tokens))
-            milliseconds = 1000 * (time.perf_counter() - began) / sum(counts)
-            print(f"| {task} | {drafts} | {sum(counts)} | {sum(map(bool, counts))} | {milliseconds:.2f} |", flush=True)
+            steps, seconds = reply_by_steps(engine, vocabulary.encode(prompt), args.new_tokens)
+            reply = [token for step in steps for token in step]
+            same = "yes" if reply == plain_replies.setdefault(task, reply) else "no"
+            cells = (task, drafts, number, len(reply), len(steps), f"{1000 * seconds / len(reply):.2f}", same)
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
         engine.close()
         del engine
 

@@ -24,29 +24,29 @@ from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.workers.start import start_engine
 
 LOADS = {"chat": (32, 96), "batch": (256, 256)}  # Clients and requests, of 1024 + 256 tokens.
+CASES = ("none", "pinned", "paced")
 DRAFT_VOCAB_SIZE = 32000
 
 
-def write_eagle3(target: Path, folder: Path) -> None:
+def write_eagle3(target: Path, folder: Path, device: torch.device) -> None:
     """A head of random weights, in the shapes of those published for Llama."""
     config = json.loads((target / "config.json").read_text())
     config = {key: value for key, value in config.items() if key != "quantization_config"}
-    (folder / "config.json").write_text(
-        json.dumps(config | {"num_hidden_layers": 1, "draft_vocab_size": DRAFT_VOCAB_SIZE})
-    )
+    tokens = min(DRAFT_VOCAB_SIZE, config["vocab_size"])
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1, "draft_vocab_size": tokens}))
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = {f"self_attn.{name}_proj": (rows, 2 * hidden) for name, rows in (("q", hidden), ("k", keys), ("v", keys))}
     layer |= {"self_attn.o_proj": (hidden, hidden), "mlp.down_proj": (hidden, inner)}
     layer |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (inner, hidden))
     shapes = {f"midlayer.{name}": shape for name, shape in layer.items()}
-    shapes |= {"fc": (hidden, 3 * hidden), "lm_head": (DRAFT_VOCAB_SIZE, hidden)}
+    shapes |= {"fc": (hidden, 3 * hidden), "lm_head": (tokens, hidden)}
     weights = {
-        f"{name}.weight": (torch.randn(shape, device="cuda") / 50).bfloat16().cpu() for name, shape in shapes.items()
+        f"{name}.weight": (torch.randn(shape, device=device) / 50).bfloat16().cpu() for name, shape in shapes.items()
     }
     for name in ("midlayer.hidden_norm", "midlayer.input_layernorm", "midlayer.post_attention_layernorm", "norm"):
         weights[f"{name}.weight"] = torch.ones(hidden, dtype=torch.bfloat16)
-    save_file(weights | {"d2t": torch.zeros(DRAFT_VOCAB_SIZE, dtype=torch.int64)}, folder / "model.safetensors")
+    save_file(weights | {"d2t": torch.zeros(tokens, dtype=torch.int64)}, folder / "model.safetensors")
 
 
 def add(engine: Engine, number: int, prompt_tokens: int, new_tokens: int) -> None:
@@ -54,14 +54,17 @@ def add(engine: Engine, number: int, prompt_tokens: int, new_tokens: int) -> Non
     engine.add(Request(number, prompt, new_tokens, ignore_eos=True))
 
 
-def step_milliseconds(engine: Engine, with_profile: bool, steps: int = 100) -> float:
-    add(engine, 0, 512, 3000)
+def step_milliseconds(engine: Engine, with_profile: bool, steps: int = 60) -> float:
+    add(engine, 0, 512, 512)
+    while not engine.step().tokens:
+        pass
     for _ in range(10):
         engine.step()
     began = time.perf_counter()
     for _ in range(steps):
         engine.step()
     seconds = time.perf_counter() - began
+    assert engine.has_work, "The reply ended while it was being timed."
     if with_profile:
         print_profile(engine)
     engine.reset()
@@ -100,37 +103,48 @@ def tokens_per_second(engine: Engine, clients: int, requests: int) -> float:
     return requests * 256 / seconds
 
 
+def sized_for(options: EngineOptions, loads: list[str]) -> EngineOptions:
+    """One stream needs few graphs and kernels, so its engine starts sooner."""
+    if not loads:
+        return replace(options, max_batch_size=1, max_batch_prefill_tokens=60, max_batch_total_tokens=1024)
+    clients = max(LOADS[name][0] for name in loads)
+    return replace(options, max_batch_size=clients, max_total_tokens=2048, max_batch_total_tokens=(clients + 1) * 1280)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a folder")
     parser.add_argument("--drafter", default="eagle3", help="as for serve; eagle3 makes a random head")
     parser.add_argument("--speculate", type=int, default=3)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="paced lets the engine choose")
     parser.add_argument("--loads", nargs="*", choices=LOADS, default=list(LOADS))
     parser.add_argument("--profile", action="store_true", help="also list the kernels of one stream's steps")
     args = parser.parse_args()
-    require_gpu()
-    most_clients = max((LOADS[name][0] for name in args.loads), default=1)
-    plain = EngineOptions(
-        str(args.model), kv_cache_dtype="fp8_e4m3fn", max_total_tokens=4096, max_batch_size=most_clients
-    )
-    print_header(["Drafts", "One stream, ms a step", *(f"{name}, tokens/s" for name in args.loads)])
+    device = require_gpu()
+    print_header(["Drafts", "Measure", "Result", "Drafts verified so far", "Accepted"])
     with tempfile.TemporaryDirectory() as folder:
         if args.drafter == "eagle3":
-            write_eagle3(args.model, Path(folder))
-        drafting = replace(
-            plain, speculate=args.speculate, drafter=folder if args.drafter == "eagle3" else args.drafter
-        )
-        cases = {"none": plain, "pinned": replace(drafting, fixed_drafts=True), "not pinned": drafting}
-        for case, options in cases.items():
-            engine = start_engine(options)
-            row: list[object] = [case, f"{step_milliseconds(engine, args.profile and options is not drafting):.3f}"]
-            print_row(
-                row + ["" if options.fixed_drafts else tokens_per_second(engine, *LOADS[name]) for name in args.loads]
-            )
-            engine.close()
-            del engine
+            write_eagle3(args.model, Path(folder), device)
+        for case in args.cases:
+            options = EngineOptions(str(args.model), kv_cache_dtype="fp8_e4m3fn")
+            if case != "none":
+                drafter = folder if args.drafter == "eagle3" else args.drafter
+                options = replace(options, speculate=args.speculate, drafter=drafter, fixed_drafts=case == "pinned")
+            measure(case, options, [] if options.fixed_drafts else args.loads, args.profile and case != "paced")
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def measure(case: str, options: EngineOptions, loads: list[str], with_profile: bool) -> None:
+    def report(name: str, result: object) -> None:
+        print_row([case, name, result, *map(sum, engine.step().drafts)])
+
+    random.seed(0)
+    engine = start_engine(sized_for(options, loads))
+    report("one stream, ms a step", f"{step_milliseconds(engine, with_profile):.3f}")
+    for name in loads:
+        report(f"{name}, tokens/s", tokens_per_second(engine, *LOADS[name]))
+    engine.close()
 
 
 if __name__ == "__main__":

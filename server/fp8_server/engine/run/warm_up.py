@@ -42,6 +42,10 @@ def measure_working_bytes(runner: Runner, limits: StepLimits, context: int, with
                 "sequences. Lower --max-batch-prefill-tokens or --max-batch-size."
             ) from error
         peaks.append(torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device))
+    if with_graphs and runner.speculator:  # So have the drafter's.
+        torch.cuda.reset_peak_memory_stats(device)
+        runner.speculator.rehearse()
+        peaks.append(torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device))
     return int(sum(peaks) * FRAGMENTATION) + UNSEEN_BYTES
 
 

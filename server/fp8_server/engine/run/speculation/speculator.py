@@ -1,5 +1,6 @@
 """What follows a step's draws on the device: accepting drafts, and making the next ones. The host reads nothing."""
 
+from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from torch import Tensor
 from fp8.ops.attention.batch import Room, padded_table, upload
 from fp8.ops.attention.shift import Shift
 from fp8_server.engine.messages import Sampling
-from fp8_server.engine.run.graphs import Graphs
+from fp8_server.engine.run.graphs import Graphs, Tables
 from fp8_server.engine.run.sampling.rules import Column, Row, Rules, table_of
 from fp8_server.engine.run.sampling.sampler import ops_for
 from fp8_server.engine.run.speculation.pacing import Pacing
@@ -46,13 +47,13 @@ class Speculator:
         self._graphs: Graphs | None = None
 
     def capture_graphs(self, most_pages: int) -> None:
-        steps = {
-            (size, count): (self._tables([], [], size, count), partial(self._round, [], count))
-            for smaller, size in reversed(list(zip([0, *self._sizes], self._sizes, strict=False)))
-            for count in reversed(range(self._limits.drafts_for(smaller + 1) + 1))
-        }
         rows = self._limits.sequences * self._plan.block
-        self._graphs = Graphs(self._device, steps, rows * most_pages * len(self.caches.kinds))
+        self._graphs = Graphs(self._device, self._empty_rounds(), rows * most_pages * len(self.caches.kinds))
+
+    def rehearse(self) -> None:
+        """Run on padding every round that has a graph, so that their memory can be measured."""
+        for tables, run in self._empty_rounds().values():
+            run(upload(tables, self._device))
 
     def drop_graphs(self) -> None:
         self._graphs = None
@@ -77,6 +78,14 @@ class Speculator:
         else:
             self._round(firsts, count, upload(self._tables(drawing, firsts, len(drawing), count), self._device))
         return count
+
+    def _empty_rounds(self) -> dict[tuple[int, int], tuple[Tables, Callable[[dict[str, Tensor]], None]]]:
+        """By sequences and drafts, the largest first."""
+        return {
+            (size, count): (self._tables([], [], size, count), partial(self._round, [], count))
+            for smaller, size in reversed(list(zip([0, *self._sizes], self._sizes, strict=False)))
+            for count in reversed(range(self._limits.drafts_for(smaller + 1) + 1))
+        }
 
     def _runs_drafter(self, count: int) -> bool:
         return count > 0 or self._plan.redoes_last_row

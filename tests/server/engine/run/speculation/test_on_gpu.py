@@ -34,6 +34,8 @@ def test_accepted_tokens_have_the_logprobs_of_one_plain_pass_and_nothing_compile
     sampling = Sampling(temperature=1.0, raw_logprobs=True)
     if drafter == "ngram":  # So that it is right half of the time.
         sampling = replace(sampling, allowed_token_ids=(5, 6), presence_penalty=0.1)
+    elif drafter == "mtp":  # A random head agrees with the model only where their common noise decides.
+        sampling = replace(sampling, temperature=8.0)
     requests = [Request(n, TEXT[n:], 70 - 9 * n, replace(sampling, seed=n), True, logprobs=0) for n in range(6)]
 
     with warnings.catch_warnings(action="ignore"):
