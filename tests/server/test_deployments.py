@@ -71,6 +71,7 @@ def test_args_are_read_as_flags_and_win_over_variables(monkeypatch):
         ({"api-key": ""}, "is empty"),
         ({"port": 80}, "http_options.port"),
         ({"sharded": True}, "Set num-shard"),
+        ({"enable-weight-updates": True, "api-key": "key"}, "would reach only one"),
         ({"device": "cuda:1"}, "must be cuda or cpu"),
     ],
 )
