@@ -22,6 +22,8 @@ class Body(Schema):
 
     # Where a route takes several bodies: each by a field that only it has. The first is assumed if none is there.
     forms: ClassVar[dict[str, type["Body"]]] = {}
+    # TGI's clients may name an adapter to a server that has none, and expect the base model.
+    adapter_is_optional: ClassVar[bool] = False
 
     @classmethod
     def refusal(cls, error: ApiError, conventions: Conventions) -> Refusal:

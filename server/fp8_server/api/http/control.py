@@ -26,7 +26,7 @@ class Control:
         self.status = orders.Status("0", info.summary.get("fingerprint"), info.model_sha, info.adapters)
         self.adapters = dict(info.adapters)
         self.base_names = {*settings.served_model_names, settings.model_id, _TGI_MODEL, _BASE_ADAPTER, ""}
-        self._takes_adapters = info.adapter_slots > 0
+        self.takes_adapters = info.adapter_slots > 0
         self._engine = engine
         self._dispatcher = dispatcher
         self._settings = settings
@@ -38,7 +38,7 @@ class Control:
 
     def adapter_for(self, adapter_id: str | None, model: str | None) -> str | None:
         """With adapters, an unknown `model` is an error: the base model must not answer for a misspelt adapter."""
-        name = adapter_id or (model if self._takes_adapters else None)
+        name = adapter_id or (model if self.takes_adapters else None)
         if name is None or name in self.base_names:
             return None
         if name not in self.adapters:

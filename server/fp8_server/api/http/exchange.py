@@ -115,8 +115,7 @@ class Exchange(Response):
             service.dispatcher.check_room(1)  # Before the body is read: refusing must be cheaper than serving.
             body = await service.read_body(request, self._route.body)
             self._record.adopt_id(getattr(body, "request_id", None))
-            names = (getattr(body, "adapter_id", None), getattr(body, "model", None))
-            self._record.adapter = service.control.adapter_for(*names)
+            self._record.adapter = self._adapter_for(body)
             translation = self._route.translate(service, body)
             with service.dispatcher.admit(translation.sequences) as generation:
                 generation.arrived_at = self._record.arrived_at
@@ -136,6 +135,14 @@ class Exchange(Response):
         except Exception as error:
             self._record_failure(as_api_error(error))
             raise
+
+    def _adapter_for(self, body: Body) -> str | None:
+        control = self._service.control
+        adapter_id = getattr(body, "adapter_id", None)
+        if adapter_id and body.adapter_is_optional and not control.takes_adapters:
+            self._service.warn_once("A request set `adapter_id`. There are no adapters, so the base model answers.")
+            return None
+        return control.adapter_for(adapter_id, getattr(body, "model", None))
 
     async def _start(self, translation: Translation, generation: Generation) -> None:
         try:

@@ -64,6 +64,7 @@ class Parameters(Schema):
 
 class GenerateBody(Body):
     without_effect = ("stream",)  # The route decides.
+    adapter_is_optional = True
 
     inputs: str = Field(min_length=1, examples=["The capital of France is"])
     parameters: Parameters = Field(

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8_server.api.protocols import chat, completions, tgi
+from fp8_server.api.protocols import chat, completions, messages, responses, tgi
 
 GENERATE, COMPLETE, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -21,6 +21,14 @@ def completing(**fields):
 
 def chatting(**fields):
     return CHAT, {"messages": [{"role": "user", "content": "say(x)"}]} | fields
+
+
+def responding(**fields):
+    return "/v1/responses", {"input": "say(x)", "max_output_tokens": 3} | fields
+
+
+def messaging(**fields):
+    return "/v1/messages", chatting(**fields)[1]
 
 
 def with_schema(schema):
@@ -97,7 +105,7 @@ REFUSALS = [
         "Invalid type",
         chatting(tools=[{"function": {"name": "f", "strict": True, "parameters": {"type": "word"}}}]),
     ),
-    (404, "`adapter_id`", generating(adapter_id="x")),
+    (404, "`adapter_id`", chatting(adapter_id="x")),
 ]
 
 
@@ -144,7 +152,13 @@ VALUES = st.recursive(
 
 @pytest.mark.parametrize(
     ("build", "shape"),
-    [(generating, tgi.Parameters), (completing, completions.CompletionBody), (chatting, chat.ChatBody)],
+    [
+        (generating, tgi.Parameters),
+        (completing, completions.CompletionBody),
+        (chatting, chat.ChatBody),
+        pytest.param(responding, responses.ResponsesBody, marks=pytest.mark.slow),
+        pytest.param(messaging, messages.MessagesBody, marks=pytest.mark.slow),
+    ],
 )
 @settings(max_examples=200)
 @given(data=st.data())

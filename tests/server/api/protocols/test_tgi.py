@@ -61,7 +61,7 @@ def test_a_character_that_is_never_finished_is_not_sent(generate):
 
 def test_nulls_and_unknown_fields_change_nothing(generate):
     nulls = dict.fromkeys(["stop", "do_sample", "best_of", "grammar", "details", "top_n_tokens", "temperature", "seed"])
-    assert generate("say(hi)", **nulls, novel=[1], watermark=True) == {"generated_text": "hi"}
+    assert generate("say(hi)", **nulls, novel=[1], watermark=True, adapter_id="x") == {"generated_text": "hi"}
 
 
 @pytest.mark.parametrize(
