@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -31,7 +32,8 @@ class Workers:
     async def run(self, body_bytes: int, work: Callable[[], Result]) -> Result:
         lane = self._lanes[bisect.bisect_left(_LANE_LIMITS, body_bytes)]
         async with lane:
-            result = asyncio.get_running_loop().run_in_executor(self._threads, work)
+            context = contextvars.copy_context()  # The work may ask which request it is for.
+            result = asyncio.get_running_loop().run_in_executor(self._threads, context.run, work)
             # A small request can be slow too, in a template or a schema. It then steps aside and lets others pass.
             # The largest may not, since each takes a great deal of memory to tokenize.
             if lane is not self._lanes[-1]:
