@@ -215,6 +215,7 @@ class Exchange(Response):
                     if time.monotonic() - silent_since < self._service.settings.keep_alive_seconds:
                         continue
                 silent_since = None
+                deltas.clear()  # Or they would live until the next step, and the cycle collector would visit them.
                 await send({"type": "http.response.body", "body": text.encode() or b":\n\n", "more_body": True})
             text += translation.closing_events(generation)
             self._record_success(generation)

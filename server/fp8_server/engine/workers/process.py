@@ -31,6 +31,7 @@ from fp8_server.engine.workers.commands import (
     StartFailed,
     Stepped,
 )
+from fp8_server.engine.workers.garbage import collection_deferred
 from fp8_server.engine.workers.watchdog import TICK_SECONDS, Watchdog
 
 if TYPE_CHECKING:
@@ -144,6 +145,7 @@ class EngineProcess:
         loop = asyncio.get_running_loop()
         watchdog = Watchdog(timeout_seconds, self._cpu_seconds if self._on_cpu else None)
 
+        @collection_deferred(loop)
         def read() -> None:
             try:
                 replies = self._channel.receive()

@@ -1,0 +1,42 @@
+import asyncio
+import gc
+import weakref
+
+from fp8_server.engine.workers.garbage import collection_deferred
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+def test_the_collector_rests_until_the_woken_tasks_have_run():
+    async def is_enabled_after(future):
+        await future
+        return gc.isenabled()
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        task = loop.create_task(is_enabled_after(future))
+        await asyncio.sleep(0)
+        gc.collect(0)
+        with collection_deferred(loop):
+            future.set_result(None)
+        return await task, gc.isenabled()
+
+    assert asyncio.run(main()) == (False, True)
+
+
+def test_garbage_is_freed_though_one_step_follows_another_at_once():
+    async def main():
+        loop = asyncio.get_running_loop()
+        alive = weakref.WeakSet()
+        for _ in range(200):
+            with collection_deferred(loop):
+                for _ in range(100):
+                    alive.add(Cycle())
+            await asyncio.sleep(0)
+        return len(alive)
+
+    assert asyncio.run(main()) < 5000
