@@ -47,12 +47,12 @@ class Family(NamedTuple):
             source = source.replace(name, text)
         return source.replace("\n", "{{ '\\n' }}")
 
-    def model(self, folder):
+    def model(self, folder, template=None):
         tokenizer = load_tokenizer(SCRIPTED)
         tokenizer.add_special_tokens([AddedToken(marker, normalized=False) for marker in self.markers])
         tokenizer.save(str(folder / "tokenizer.json"))
         vocabulary = Vocabulary(folder)
-        return ChatModel(folder, vocabulary, ChatOptions(self.template)), vocabulary
+        return ChatModel(folder, vocabulary, ChatOptions(template or self.template)), vocabulary
 
 
 def _each(argument):
@@ -76,6 +76,8 @@ _KIMI = tuple(
     f"<|tool_{name}|>"
     for name in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")
 )
+ATEM_CALL = '<atem:invoke name="{{ name }}">\n'
+ATEM_CALL += _each('<atem:parameter name="{{ k }}">{{ bare(v) }}</atem:parameter>\n') + "</atem:invoke>"
 
 FAMILIES = {
     "qwen3_coder": Family(
@@ -104,6 +106,7 @@ FAMILIES = {
         "\n</minimax:tool_call>",
         ("<minimax:tool_call>", "</minimax:tool_call>"),
     ),
+    "muse_glimmer": Family(ATEM_CALL, "<atem:function_calls>\n", "\n", "\n</atem:function_calls>"),
     "deepseek_v32": _dsml("function_calls"),
     "deepseek_v4": _dsml("tool_calls"),
     "deepseek_v41": _dsml("calls", " "),

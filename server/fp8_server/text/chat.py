@@ -147,13 +147,17 @@ class ChatModel:
         dialect = self._dialect(bool(toolbox.tools))
         text = self.render(conversation)
         calls = dialect.calls if toolbox.tools else None
-        grammar = constraints.for_calls(calls, toolbox, answer, self._vocabulary.added) if calls else answer
+        envelope = dialect.reasoning.envelope if dialect.reasoning else None
+        if envelope and conversation.resolved_ending() is not Ending.CONTINUED:
+            grammar = constraints.for_messages(envelope, calls, toolbox, answer, self._vocabulary.added)
+        else:
+            grammar = constraints.for_calls(calls, toolbox, answer, self._vocabulary.added) if calls else answer
         is_bound = answer is not None or (calls is not None and not toolbox.may_decline)
         is_in_text = conversation.shown is Shown.IN_TEXT
         # Where reasoning would stay in the text, a grammar that binds the text leaves no room for any.
         opened = None if is_bound and is_in_text else _reasoning_state(conversation, text, dialect.reasoning)
         reasoning = None if opened is None else dialect.reasoning
-        if reasoning and grammar and is_bound:
+        if reasoning and grammar and is_bound and not envelope:
             grammar = grammars.after_newlines(grammar)
         shape = ReplyShape(
             reasoning,
@@ -163,13 +167,15 @@ class ChatModel:
             tools={tool.function.name: parameter_types(tool.function.parameters) for tool in toolbox.tools},
             single_call=not toolbox.parallel,
             bound=is_bound,
-            markers=(dialect.call_markers if calls else {}) | (dialect.reasoning_markers if reasoning else {}),
+            markers=(dialect.call_markers if calls else {})
+            | (dialect.reasoning_markers if reasoning or envelope else {}),
+            envelope=envelope,
         )
         for_engine = None
         if reasoning and (grammar or conversation.thinking_budget is not None):
             opening, closing = (self._vocabulary.encode(each, False) for each in (reasoning.opening, reasoning.closing))
             for_engine = Reasoning(tuple(opening), tuple(closing), bool(opened), conversation.thinking_budget)
-        needs_parser = calls or (reasoning and not is_in_text)
+        needs_parser = calls or envelope or (reasoning and not is_in_text)
         return Turn(self._encode(conversation, text), grammar, shape if needs_parser else None, for_engine)
 
 

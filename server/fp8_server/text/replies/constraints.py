@@ -9,7 +9,7 @@ from pydantic import Field
 from fp8_server.text import grammars
 from fp8_server.text.errors import InputError
 from fp8_server.text.replies.arguments import QuotedRules, TaggedRules
-from fp8_server.text.replies.formats import CallFormat, JsonCall, ObjectCall, TaggedCall
+from fp8_server.text.replies.formats import CallFormat, Envelope, JsonCall, ObjectCall, TaggedCall
 from fp8_server.text.replies.lark import ANY_TEXT, Lark, spelled, without
 from fp8_server.text.schema import Items, Schema
 from fp8_server.text.tools import Function, Toolbox
@@ -38,6 +38,32 @@ def for_calls(calls: CallFormat, toolbox: Toolbox, answer: str | None, added_tok
         return grammars.checked(lark.text(f"{rest} | {lark.terminal(r'/[^{](?s:.*)/')}"))
     text_and_calls = f"{lark.up_to(ANY_TEXT, calls.marker)} {lark.fixed(head.removeprefix(calls.marker))} {rest}"
     return grammars.checked(lark.text(f"({text_and_calls})* {lark.terminal(without(ANY_TEXT, calls.marker))}"))
+
+
+def for_messages(
+    envelope: Envelope, calls: CallFormat | None, toolbox: Toolbox, answer: str | None, added_tokens: Mapping[str, int]
+) -> str | None:
+    """As `for_calls`, where the answer and each call are messages of their own."""
+    is_free = (calls is None or toolbox.may_decline) and answer is None
+    if is_free and not (calls and any(function.strict for function in toolbox.functions)):
+        return None
+    lark = Lark(used_in([*envelope.fixed_texts(), *(calls.fixed_texts() if calls else ())], added_tokens))
+    to_user, between = lark.fixed(envelope.header(envelope.user)), lark.fixed(envelope.between)
+    replies = []
+    if calls:
+        one_call = lark.rule(
+            [
+                f"{lark.fixed(envelope.header(function.name) + calls.opening + calls.before_call)} "
+                f"{_call(lark, calls, function, toolbox.may_decline)} {lark.fixed(calls.after_call + calls.closing)}"
+                for function in toolbox.functions
+            ]
+        )
+        replies.append(f"{one_call} ({between} {one_call})*" if toolbox.parallel else one_call)
+    if is_free:
+        replies.append(f"{to_user} {lark.terminal(ANY_TEXT)} ({between} {replies[0]})?")
+    elif answer and (calls is None or toolbox.may_decline):
+        return grammars.around(lark.text(" | ".join([*replies, f"{to_user} @answer"])), answer, "answer")
+    return grammars.checked(lark.text(" | ".join(replies)))
 
 
 def _call(lark: Lark, calls: CallFormat, function: Function, is_optional: bool) -> str:

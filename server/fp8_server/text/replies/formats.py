@@ -81,11 +81,34 @@ class CallFormat:
 
 
 @dataclass(frozen=True, slots=True)
+class Envelope:
+    """A reply is a run of messages, each to a recipient: the model itself, which is reasoning, the user or a tool."""
+
+    start: str  # Of a message. The prompt holds the first one's.
+    before_recipient: str
+    after_recipient: str
+    end: str  # Of a message that another follows.
+    reasoner: str = "self"
+    user: str = "user"
+
+    def header(self, recipient: str) -> str:
+        return f"{self.before_recipient}{recipient}{self.after_recipient}"
+
+    @property
+    def between(self) -> str:
+        return self.end + self.start
+
+    def fixed_texts(self) -> list[str]:
+        return [self.start, self.after_recipient, self.end]
+
+
+@dataclass(frozen=True, slots=True)
 class ReasoningFormat:
     names: tuple[str, ...]  # For --reasoning-parser, as vLLM has them.
     opening: str
     closing: str
     label: str = ""  # Follows the opening marker.
+    envelope: Envelope | None = None
 
 
 @cache
@@ -160,6 +183,16 @@ CALL_FORMATS = (
         separator="\n",
         closing="\n</minimax:tool_call>",
     ),
+    CallFormat(
+        ("muse_glimmer",),
+        signature="<atem:function_calls>",
+        call=TaggedCall('">\n', '<atem:parameter name="', '">', "</atem:parameter>", line_end="\n"),
+        opening="<atem:function_calls>\n",
+        before_call='<atem:invoke name="',
+        after_call="</atem:invoke>",
+        separator="\n",
+        closing="\n</atem:function_calls>",
+    ),
     _dsml("deepseek_v32", "function_calls"),
     _dsml("deepseek_v4", "tool_calls"),
     _dsml("deepseek_v41", "calls", space=" "),
@@ -222,7 +255,9 @@ _THINK_NAMES = (
     "nemotron_v3",
     "poolside_v1",
 )
+_MUSE = Envelope("<|start|>assistant", " to=", "<|message|>", "<|eom|>")
 REASONING_FORMATS = (
+    ReasoningFormat(("muse_glimmer",), _MUSE.header(_MUSE.reasoner), _MUSE.between, envelope=_MUSE),
     ReasoningFormat(("gemma4",), "<|channel>", "<channel|>", label="thought\n"),
     ReasoningFormat(("mistral",), "[THINK]", "[/THINK]"),
     ReasoningFormat(("minimax_m3",), "<mm:think>", "</mm:think>"),

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import partial
 
 from fp8_server.text.events import Kind, Part, join
-from fp8_server.text.replies.formats import CallFormat, JsonCall, ObjectCall, ReasoningFormat, TaggedCall
+from fp8_server.text.replies.formats import CallFormat, Envelope, JsonCall, ObjectCall, ReasoningFormat, TaggedCall
 from fp8_server.text.replies.reader import SPACE, MalformedError, Reader, Waits
 from fp8_server.text.replies.values import Types, read_tagged, read_value
 
@@ -39,6 +39,7 @@ class ReplyShape:
     single_call: bool = False
     bound: bool = False  # A grammar allows calls or an answer. So a marker inside the answer is text.
     markers: Mapping[int, str] = field(default_factory=dict)  # The special tokens that the formats use.
+    envelope: Envelope | None = None
 
 
 class ReplyParser:
@@ -55,7 +56,7 @@ class ReplyParser:
         self._in_call = False  # Its name is out, and its arguments are not complete.
         self._flowing: Kind | None = None  # Set while the reader only passes text on, and waits for a marker.
         self._marker_start = ""
-        self._steps = self._read_reply()
+        self._steps = self._read_messages(shape.envelope) if shape.envelope else self._read_reply()
 
     def passes(self, text: str) -> Kind | None:
         """The quick way for most tokens: if this text is a piece just as it stands, its kind. Otherwise `push` it."""
@@ -89,6 +90,44 @@ class ReplyParser:
             self._marker_start = "\n"
             yield from reader.until((), self._pass_text)
 
+    def _read_messages(self, envelope: Envelope) -> Waits[None]:
+        shape, previous = self._shape, None
+        while True:
+            recipient, stray = yield from self._read_header(envelope)
+            self.is_reasoning = recipient == envelope.reasoner
+            kind = Kind.REASONING if self.is_reasoning and shape.shown is not Shown.IN_TEXT else Kind.TEXT
+            to_tool = recipient not in ("", envelope.user, envelope.reasoner)
+            calls = shape.calls if to_tool or not (recipient or shape.bound) else None
+            self._newlines = 2 if kind is previous and not to_tool else 0
+            previous = None if to_tool else kind
+            self._write(kind, stray)
+            markers = (envelope.end, calls.marker) if calls and calls.marker else (envelope.end,)
+            while (found := (yield from self._flow(kind, *markers))) and calls and found != envelope.end:
+                yield from self._read_calls(calls)
+                if self.done:
+                    return
+            if not (yield from self._reader.accept(envelope.end)):
+                return self._flush_newlines(kind, unless=self.whole_calls > 0)
+            self.is_reasoning = False
+
+    def _read_header(self, envelope: Envelope) -> Waits[tuple[str, str]]:
+        """The recipient, if there is one, and what was taken although it proved to be no header."""
+        reader, recipient = self._reader, ""
+        yield from self._skip(envelope.start)
+        reader.taken.clear()
+        if (yield from self._skip(envelope.before_recipient)):
+            recipient = yield from reader.span(_NAME)
+        if (yield from self._skip(envelope.after_recipient)):
+            return recipient, ""
+        return "", "".join(reader.taken)
+
+    def _skip(self, word: str) -> Waits[bool]:
+        """Take a word, or as much of it as came before a limit."""
+        reader = self._reader
+        if found := (yield from reader.sees(word)) or (reader.cut and word.startswith(reader.text)):
+            reader.take(len(word))
+        return found
+
     def _read_text_and_calls(self, calls: CallFormat) -> Waits[None]:
         reader = self._reader
         gap = yield from reader.span(SPACE)
@@ -121,19 +160,20 @@ class ReplyParser:
             return None
         yield from reader.span(_NEWLINES)
         closed = yield from self._flow(Kind.REASONING, markers.closing)
-        self._flush_newlines(Kind.REASONING, unless=closed)
+        self._flush_newlines(Kind.REASONING, unless=closed is not None)
         reader.take(len(markers.closing))
         self.is_reasoning = False
         yield from reader.span(_NEWLINES)
         return None
 
-    def _flow(self, kind: Kind, marker: str) -> Waits[bool]:
-        """Pass the text on, and tell whether a marker ended it."""
-        self._flowing = kind
-        self._marker_start = marker[0]
-        found = yield from self._reader.until((marker,), partial(self._write, kind))
+    def _flow(self, kind: Kind, *markers: str) -> Waits[str | None]:
+        """Pass the text on, and return the marker that ended it."""
+        starts = {marker[0] for marker in markers}
+        self._flowing = kind if len(starts) == 1 else None
+        self._marker_start = starts.pop()
+        found = yield from self._reader.until(markers, partial(self._write, kind))
         self._flowing = None
-        return found is not None
+        return found
 
     def _read_calls(self, calls: CallFormat, gap: str = "") -> Waits[None]:
         """The calls that follow a marker. Whatever does not make a whole call comes back as text."""
