@@ -31,6 +31,12 @@ def _nemotron(pattern: str, hidden: int, heads: int, mamba_heads: int, size: int
     return config | {"hybrid_override_pattern": pattern, "mamba_num_heads": mamba_heads}
 
 
+def _gemma4(layers: int, hidden: int, heads: int, kv_heads: int, inner: int) -> dict[str, Any]:
+    config = _model("gemma4_text", layers, hidden, heads, kv_heads, 262144) | {"intermediate_size": inner}
+    config |= {"attention_k_eq_v": True, "num_global_key_value_heads": kv_heads // 4}
+    return config | {"hidden_size_per_layer_input": 0, "sliding_window": 1024}
+
+
 _HEAD = {"head_dim": 128}
 _YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 4096}}
 _DEEPSEEK = _model("deepseek_v3", 61, 7168, 128, 128, 129280) | _experts(256, 2048, dense_size=18432)
@@ -51,9 +57,15 @@ MODELS = {
     "Qwen3-235B-A22B": _model("qwen3_moe", 94, 4096, 64, 4, 151936) | _experts(128, 1536, "num_experts") | _HEAD,
     "Qwen3-Coder-480B": _model("qwen3_moe", 62, 6144, 96, 8, 151936) | _experts(160, 2560, "num_experts") | _HEAD,
     "Qwen3-Next-80B": _qwen3_5(48, 2048, 16, 2, 32, 512, 512) | {"model_type": "qwen3_next", "vocab_size": 151936},
+    "Qwen3.5-27B": _model("qwen3_5_text", 64, 5120, 24, 4, 248320)
+    | {"intermediate_size": 17408, "linear_num_value_heads": 48},
+    "Qwen3.5-35B-A3B": _qwen3_5(40, 2048, 16, 2, 32, 256, 512),
     "Qwen3.5-122B-A10B": _qwen3_5(48, 3072, 32, 2, 64, 256, 1024),
     "Qwen3.5-397B-A17B": _qwen3_5(60, 4096, 32, 2, 64, 512, 1024),
     "Qwen3.8-2.4T-A95B": _qwen3_5(92, 8192, 64, 4, 128, 512, 2048),
+    "Gemma-4-26B-A4B": _gemma4(30, 2816, 16, 8, 2112)
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "Gemma-4-31B": _gemma4(60, 5376, 32, 16, 21504),
     "GLM-4.5-Air": _model("glm4_moe", 46, 4096, 96, 8, 151552) | _experts(128, 1408, dense_size=10944) | _GLM_4,
     "GLM-4.7": _model("glm4_moe", 92, 5120, 96, 8, 151552)
     | _experts(160, 1536, dense_size=12288)
@@ -63,6 +75,8 @@ MODELS = {
     "GLM-5.2": _GLM_5 | {"index_topk_freq": 4, "index_skip_topk_offset": 3},
     "MiniMax-M2": _model("minimax_m2", 62, 3072, 48, 8, 200064) | {"num_local_experts": 256, "intermediate_size": 1536},
     "Laguna-S-2.1": _LAGUNA,
+    "Nemotron-3-Nano-30B": _nemotron("ME" * 23 + "*" * 6, 2688, 32, 64, 1856)
+    | {"n_routed_experts": 128, "moe_latent_size": None},
     "Nemotron-3-Super-120B": _nemotron("ME" * 40 + "*" * 8, 4096, 32, 128, 2688),
     "Nemotron-3-Ultra-550B": _nemotron("ME" * 48 + "*" * 12, 8192, 64, 256, 5120),
     "DeepSeek-V3, R1": _DEEPSEEK,

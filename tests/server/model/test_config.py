@@ -109,6 +109,7 @@ def test_a_key_that_nobody_knows_is_a_warning_and_one_that_is_switched_off_is_no
         ("gpt_oss", "no block for attention sinks, nor for a clamped SwiGLU."),
         ("jamba", "no block for Mamba-1."),
         ("llama4", "no block for attention within fixed chunks, nor for routing weights on the experts' inputs."),
+        ("step3p7", "no block for a clamped SwiGLU."),
         ("llava", "Its text model, llama, is served, but not inside this wrapper."),
         ("olmo2", "no description of this family"),
     ],

@@ -24,7 +24,7 @@ MISSING_BLOCKS = MappingProxyType(
         "several residual streams": r"hc_mult|altup_num_inputs",
         "routing by token id": r"num_hash_layers",
         "routing weights on the experts' inputs": r"llama4(_text)?|moe_apply_router_weight_on_input",
-        "a clamped SwiGLU": r".*swiglu_limit.*",
+        "a clamped SwiGLU": r"step3p[57]|.*swiglu_limit.*",
         "LayerNorm": r"gpt2|gptj|gpt_neox|opt|bloom|mpt|falcon|phi|cohere2?|starcoder2|stablelm",
         "learned positions": r"gpt2|opt",
     }
