@@ -34,6 +34,23 @@ class Seer(Lookup):
         return list(drafts.T.to(start.tokens.device))
 
 
+def correct_drafts(engine, replies, chance):
+    """Whatever its drafter said, each draft becomes the token that `replies` have there, with the given chance."""
+    speculator, luck = engine._runner.speculator, random.Random(0)
+    launch = speculator.launch
+
+    def launch_and_correct(drawing):
+        count = launch(drawing)
+        for (sequence, _), drawn in zip(drawing, speculator.drawn, strict=False):
+            done = len(sequence.tokens) - sequence.prompt_length + int(drawn[-1]) + 1
+            for index, token in enumerate(replies[sequence.request.id][done : done + count]):
+                if luck.random() < chance:
+                    drawn[1 + index] = token.id
+        return count
+
+    speculator.launch = launch_and_correct
+
+
 def start_with(drafter, options):
     with mock.patch.object(start, "plan_drafter", return_value=drafter):
         return start.start_engine(options)

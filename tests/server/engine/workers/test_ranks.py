@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import heads
 from checkpoints import CHECKPOINTS, EXPERT_NAMES, FULL_LIMIT, WEIGHT_ONLY_LIMIT, expected, relative_error
 from exports import HYBRID, ROW, SPARSE, Draft, draft_of, random_model
 from fp8_server import LLM
@@ -103,6 +104,10 @@ def test_all_ranks_verify_what_the_first_drafts(tmp_path):
     dense = hybrid | CASES["ct-static-kv"]
     cases = {drafter: hybrid | {"drafter": drafter} for drafter in ("ngram", "mtp")}
     cases |= {"dense": dense | {"drafter": "ngram"}, "model": dense | {"drafter": dense["model_id"]}}
+    draft_of(heads.target_model(), tmp_path / "target")
+    for name in ("eagle3", "dflash-options"):
+        drafter = heads.write_drafter(name, tmp_path / name)
+        cases[name] = hybrid | {"model_id": str(tmp_path / "target"), "drafter": drafter, "max_total_tokens": 128}
 
     assert_ranks_match_one(tmp_path, 2, cases, "cpu", torch.float32)
 

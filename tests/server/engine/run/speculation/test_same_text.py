@@ -7,8 +7,9 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
+import heads
 from checkpoints import CHECKPOINTS, expected
-from drafting import Seer, assert_same_replies, replay_on_cpu, run, start_with
+from drafting import Seer, assert_same_replies, correct_drafts, replay_on_cpu, run, start_with
 from exports import draft_of, random_model
 from fp8_server.engine.messages import Reasoning, Request, Sampling
 from fp8_server.engine.options import EngineOptions
@@ -44,7 +45,8 @@ def plainly(tmp_path_factory):
         if not folder.exists():
             folder = tmp_path_factory.mktemp(name) / "model"
             windowed = {"sliding_window": 9, "num_key_value_heads": 2}
-            draft_of(random_model("mistral", **windowed) if name == "window" else small_model(name), folder)
+            makers = {"window": functools.partial(random_model, "mistral", **windowed), "target": heads.target_model}
+            draft_of(makers[name]() if name in makers else small_model(name), folder)
         # Without activation rounding, float32 is exact enough for different batches to pick the same tokens.
         options = EngineOptions(str(folder), device="cpu", dtype="float32", weight_only=True, max_total_tokens=128)
         options = replace(options, max_batch_size=6)
@@ -88,6 +90,35 @@ def test_drafts_change_no_token_or_logprob(plainly, monkeypatch, name, chance, d
     assert_same_replies(replies, wanted)
     assert report.drafts.accepted[0] / report.drafts.verified[0] == pytest.approx(chance, abs=0.2)
     assert bool(report.preemptions) == (limits is CRAMPED)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("name", "drafter"),
+    [
+        ("families/qwen3_5_moe", "ngram"),
+        ("families/qwen3_5_moe", "mtp"),
+        ("families/qwen3_5_moe", "window"),
+        ("window", "window"),
+        ("target", "eagle3"),
+        ("target", "dflash-options"),
+    ],
+)
+def test_no_drafters_own_state_changes_a_token_or_logprob(plainly, tmp_path, monkeypatch, name, drafter):
+    """It shares the model's pages, and writes ahead of the model. Its drafts are mostly replaced with right ones."""
+    options, wanted = plainly(name)
+    if drafter in heads.CONFIGS:
+        drafter = heads.write_drafter(drafter, tmp_path / "head")
+    elif drafter == "window":
+        drafter = plainly(drafter)[0].model_id
+    engine = start_engine(replace(options, speculate=3, drafter=drafter, fixed_drafts=True, **CRAMPED))
+    replay_on_cpu(engine, monkeypatch)
+    correct_drafts(engine, wanted, 0.8)
+
+    replies, report = run(engine, REQUESTS)
+
+    assert_same_replies(replies, wanted)
+    assert report.preemptions and report.drafts.accepted[2] > 0.3 * report.drafts.verified[2]
 
 
 @pytest.mark.parametrize("name", ["ct-dynamic-ignore", pytest.param("families/qwen3_5_moe", marks=SLOW)])
