@@ -1,5 +1,6 @@
 """Every format of tool calls: from its template, through tokens and grammars, back to the same calls."""
 
+import contextlib
 import json
 from functools import cache
 
@@ -11,6 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from formats import FAMILIES
 from fp8_server.engine.messages import FinishReason, Sampling, Token
 from fp8_server.text.conversation import Conversation
+from fp8_server.text.errors import InputError
 from fp8_server.text.events import Kind, Part, join, joined_parts, text_of
 from fp8_server.text.fields.answers import json_answer
 from fp8_server.text.jobs import Choice, Job
@@ -239,3 +241,50 @@ def test_a_bare_value_takes_its_type_from_the_schema(model_of, key, written, val
 def test_the_ways_in_which_models_stray_from_their_template_are_read_too(model_of, name, text):
     (part,), reason = model_of(name).read(text)
     assert (part.name, part.arguments(), reason) == ("add_event", {"title": "a </tool_call> b"}, "tool_calls")
+
+
+KEYWORDS = st.sampled_from(
+    [
+        "type",
+        "properties",
+        "required",
+        "items",
+        "enum",
+        "const",
+        "anyOf",
+        "oneOf",
+        "allOf",
+        "$ref",
+        "$defs",
+        "additionalProperties",
+        "pattern",
+        "minLength",
+        "maxLength",
+        "minItems",
+        "maxItems",
+        "propertyNames",
+        "a",
+    ]
+)
+VALUES = st.sampled_from(
+    [None, True, False, 0, 2, -1, 1.5, "", "#", "#/$defs/a", "^a$", "(", "object", "array", "string"]
+)
+JUNK = st.recursive(
+    VALUES, lambda each: st.lists(each, max_size=2) | st.dictionaries(KEYWORDS, each, max_size=3), max_leaves=6
+)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "gemma4", "hermes"])
+@pytest.mark.parametrize("examples", [20, pytest.param(200, marks=pytest.mark.slow)])
+def test_no_schema_refuses_an_ordinary_tool_and_a_strict_one_is_at_worst_refused(model_of, name, examples):
+    model = model_of(name)
+
+    @settings(max_examples=examples)
+    @given(st.dictionaries(KEYWORDS, JUNK, max_size=2), st.dictionaries(KEYWORDS, JUNK, max_size=3))
+    def check(outer, inner):
+        schema = {"properties": {"a": inner}} | outer
+        assert model.job(Toolbox([Tool.of("f", None, schema)], "required")).sampling.grammar
+        with contextlib.suppress(InputError):
+            model.job(Toolbox([Tool.of("f", None, schema, strict=True)]))
+
+    check()
