@@ -96,7 +96,7 @@ def attention_tables(
     page_starts = np.zeros(room.decode_rows, np.int32)
     page_starts[1 : len(singles)] = np.cumsum([len(span.pages) for span in singles[:-1]])
     last = lengths[: len(singles)] - 1
-    positions = [last]
+    positions: list[np.ndarray] = [last]
     slots = [pages[page_starts[: len(singles)] + last // PAGE_SIZE] * PAGE_SIZE + last % PAGE_SIZE]
     for span in chunks:
         places = np.arange(span.start, span.start + span.length)

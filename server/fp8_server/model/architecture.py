@@ -84,8 +84,9 @@ class Architecture:
     @property
     def stem_names(self) -> set[str]:
         """The stem's groups of linear modules and its tensors, with the embeddings."""
-        own = (*self.stem.linears(self.hidden_size), *self.stem.parameters())
-        return {self.embeddings, *(f"{self.body}.{each.name}" for each in own)}
+        groups = [group.name for group in self.stem.linears(self.hidden_size)]
+        tensors = [parameter.name for parameter in self.stem.parameters()]
+        return {self.embeddings, *(f"{self.body}.{name}" for name in groups + tensors)}
 
     @property
     def final_norm_module(self) -> str:

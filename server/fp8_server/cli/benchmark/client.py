@@ -102,7 +102,7 @@ class _Client:
     async def _run(self, load: Workload) -> tuple[float, list[_Timing]]:
         sessions = sessions_of(load, self._arrivals_per_second)
         pending = zip(sessions, self._writer.calls(load, sessions), strict=True)
-        timings = []
+        timings: list[_Timing] = []
 
         async def client() -> None:
             for session, calls in pending:

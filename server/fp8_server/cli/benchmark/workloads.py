@@ -3,7 +3,7 @@
 import itertools
 import random
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Kind(StrEnum):
@@ -67,7 +67,7 @@ _LEAST_TOKENS = 8
 
 def choose(names: list[str], **sizes: int | None) -> dict[str, Workload]:
     """The named presets with any given sizes in place of their own. Sizes without a name make one custom load."""
-    given = {name: size for name, size in sizes.items() if size is not None}
+    given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
     if given and not names:
         return {"custom": PRESETS["single"]._replace(**{"requests": 4 * given.get("clients", 1)} | given)}
     for name in names:

@@ -62,7 +62,7 @@ def _attention(config: ModelConfig, kind: str) -> Attention:
     return replace(with_biases(config, attention), window=config.count("sliding_window") if kind == SLIDING else None)
 
 
-DEFAULTS = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "tie_word_embeddings": True}
+DEFAULTS: dict[str, object] = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "tie_word_embeddings": True}
 DEFAULTS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 DEFAULTS |= {"hidden_activation": "gelu_pytorch_tanh"}
 _OWN = {"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4, "query_pre_attn_scalar": 256}

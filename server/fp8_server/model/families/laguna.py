@@ -70,7 +70,8 @@ def _experts(config: ModelConfig) -> Experts:
 
 
 _ROPE = {"full_attention": {"rope_theta": 5e5, "partial_rotary_factor": 0.5}, "sliding_attention": {"rope_theta": 1e4}}
-_DEFAULTS = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "num_key_value_heads": 8, "head_dim": 128}
+_DEFAULTS: dict[str, object] = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-6}
+_DEFAULTS |= {"num_key_value_heads": 8, "head_dim": 128}
 _DEFAULTS |= {"rope_parameters": _ROPE, "sliding_window": 512, "gating": True, "first_k_dense_replace": 1}
 _DEFAULTS |= {"num_experts": 256, "num_experts_per_tok": 8}
 _DEFAULTS |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
