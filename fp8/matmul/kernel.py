@@ -15,7 +15,7 @@ from fp8.numbers.hardware import Hardware, hardware_of
 from fp8.numbers.kernels.codes import as_argument, format_name, widen
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel
 from fp8.numbers.product import Product
-from fp8.numbers.rounding import Activations
+from fp8.numbers.rounding import Activations, KeptInput
 from fp8.numbers.scaled_tensor import Granularity, ScaledTensor
 
 # Small kernels leave the memory idle, so while they run a product already fetches its weight: each program's first
@@ -77,8 +77,10 @@ class Matmul:
         splits = settings["SPLITS"]
         dtype = torch.float32 if splits > 1 or self._exact else self._spec.dtype
         parts = torch.empty((splits, rows, self._spec.out_features), dtype=dtype, device=x.data.device)
+        if isinstance(x, KeptInput):  # Its other reader works beside this product.
+            settings = settings | {"ACCOMPANIED": True}
         self._launch(x, parts, -(-rows // settings["TILE_M"]), None, settings)
-        return Product(parts)
+        return Product(parts, starts_next_safely=True)
 
     def by_expert(self, x: Activations, routing: Routing, weighted: bool) -> Tensor:
         """For a stack of experts: see `ExpertProduct.multiply`."""
@@ -141,6 +143,7 @@ class Matmul:
             "UNROLLED": tiling.unrolled,
             "PRELOAD": preload,
             "PREFETCH": prefetch if early else 0,
+            "ACCOMPANIED": False,
             "num_warps": tiling.warps,
             **launch_options(device),
         }
@@ -183,6 +186,7 @@ def _matmul_kernel(
     UNROLLED: tl.constexpr,
     PRELOAD: tl.constexpr,
     PREFETCH: tl.constexpr,
+    ACCOMPANIED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     n = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
@@ -213,6 +217,8 @@ def _matmul_kernel(
         _prefetch(w_rows + PRELOAD, PREFETCH)
     if not GROUPED:
         await_inputs(EARLY, RELEASE=False)
+    if ACCOMPANIED:
+        release_next_kernel(EARLY)  # Never before the wait: see `Product.starts_next_safely`.
     if x_scale is not None:
         x_scale += safe_m // X_BLOCK_ROWS if X_BLOCK_ROWS > 0 else tl.zeros_like(m)
         x_factors = tl.load(x_scale)
@@ -244,7 +250,8 @@ def _matmul_kernel(
         else:
             sums = _dot(w_tile, x_tile, sums)
     # Not sooner: the next product's prefetch should fill the time in which small kernels leave the memory idle.
-    release_next_kernel(EARLY)
+    if not ACCOMPANIED:
+        release_next_kernel(EARLY)
     # Used last, or the loop's first loads would wait for the input. `where` keeps that in registers until here.
     for tile in tl.static_range(PRELOAD // STEP):
         sums = _dot(early_w[tile], tl.where(exists[:, None], early_x[tile], tl.zeros_like(early_x[tile])), sums)

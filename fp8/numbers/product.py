@@ -14,6 +14,8 @@ class Product:
     row_scale: Tensor | None = None  # float32 [rows, 1]
     column_scale: Tensor | None = None  # float32 [cols, 1]
     bias: Tensor | None = None  # [cols]
+    # Its kernel was launched last, and lets the next one start only once all earlier ones have finished.
+    starts_next_safely: bool = False
 
     @property
     def shape(self) -> torch.Size:

@@ -12,7 +12,10 @@ def peft_adapter(model, folder, seed=0, size=0.02, **settings):
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
-    adapted = get_peft_model(copy.deepcopy(model), config).eval().requires_grad_(False)
+    model = copy.deepcopy(model)
+    # In families that it knows, some versions of PEFT take a shared expert's `up_proj` to mean the routed experts'.
+    model.config.model_type = "unnamed"
+    adapted = get_peft_model(model, config).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in adapted.named_parameters():
         if "lora_" in name:
@@ -30,7 +33,7 @@ class _Updated(torch.nn.Module):
         return self.base(x) + x @ self.update.T
 
 
-def formula_adapter(model, folder, seed=0, rank=4):
+def formula_adapter(model, folder, seed=0, size=0.02, rank=4):
     """As `peft_adapter`, from LoRA's formula, for machines without PEFT."""
     adapted, tensors, alpha = copy.deepcopy(model), {}, 6
     generator = torch.Generator().manual_seed(seed)
@@ -38,7 +41,7 @@ def formula_adapter(model, folder, seed=0, rank=4):
     for name in modules:
         base = adapted.get_submodule(name)
         shapes = (rank, base.in_features), (base.out_features, rank)
-        a, b = ((torch.randn(shape, generator=generator) * 0.02).bfloat16().float() for shape in shapes)
+        a, b = ((torch.randn(shape, generator=generator) * size).bfloat16().float() for shape in shapes)
         tensors |= {f"base_model.model.{name}.lora_A.weight": a, f"base_model.model.{name}.lora_B.weight": b}
         adapted.set_submodule(name, _Updated(base, alpha / rank * b @ a))
     folder.mkdir()

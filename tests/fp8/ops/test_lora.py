@@ -1,13 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fp8 import Fp8Linear, fp8_quantize
+from fp8.matmul.linear import BoundLinear
 from fp8.numbers.kernels import rows as row_kernel
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Rounding
-from fp8.ops.lora import expand_torch, kernel, shrink_torch
+from fp8.ops.lora import add_updates_torch, kernel
 from fp8.ops.lora.operands import LoraStack, lora_tiles
 from numerics import E4M3, INPUT_DTYPES, KERNEL_DTYPE, ON_GPU, randn, same_bytes
 
@@ -37,7 +41,7 @@ def test_every_row_is_in_one_tile_of_its_slot_and_the_shape_follows_the_counts_a
         pytest.param(1100, 14336, (4096,), 16, True, marks=ON_GPU),
     ],
 )
-def test_each_row_gets_its_own_adapters_update(device, dtype, rows, inputs, widths, most_rank, scaled):
+def test_each_row_gets_its_own_adapters_update(device, dtype, rows, inputs, widths, most_rank, scaled, monkeypatch):
     stack = LoraStack.allocate(SLOTS, most_rank, inputs, widths, dtype, device)
     for stale in (stack.a, stack.b):
         stale.fill_(torch.nan)
@@ -60,13 +64,48 @@ def test_each_row_gets_its_own_adapters_update(device, dtype, rows, inputs, widt
     tiles = torch.from_numpy(lora_tiles(of_rows, SLOTS)).to(device)
     scales = (row_scale.to(device), column_scale.to(device)) if scaled else (None, None)
 
-    for shrink, expand in ((shrink_torch, expand_torch), (kernel.shrink, kernel.expand)):
-        base = Product(parts.to(device, copy=True), *scales, torch.ones(sum(widths), device=device))
-        result = expand(base, shrink(x.to(device), stack, tiles), stack, tiles).finish(torch.float32)
+    height = tiles.shape[1] - 1
+    orders = [(kernel.add_updates, first) for first in {kernel.TILINGS[height].shrinks_first, True}]
+
+    for add_updates, shrinks_first in [(add_updates_torch, True), *orders]:
+        monkeypatch.setitem(kernel.TILINGS, height, kernel.TILINGS[height]._replace(shrinks_first=shrinks_first))
+        base = Product(parts.to(device, copy=True), *scales, torch.ones(sum(widths), device=device), not scaled)
+        result = add_updates(lambda base=base: base, x.to(device), stack, tiles).finish(torch.float32)
 
         # The shrunk rows and the result are each rounded once.
         errors = (result.cpu() - wanted).norm(dim=1) / wanted.norm(dim=1)
         assert errors.max() < max(torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "size"), [(3, 128), pytest.param(1, 4096, marks=ON_GPU), pytest.param(32, 4096, marks=ON_GPU)]
+)
+def test_working_beside_the_base_product_changes_no_bit(device, rows, size):
+    weight = fp8_quantize(randn(size, size).to(device) / size**0.5, granularity="row")
+    layer = BoundLinear(Fp8Linear(weight, backend="triton"), KERNEL_DTYPE)
+    rounding = replace(layer.rounding, kept_as=KERNEL_DTYPE)
+    stack = LoraStack.allocate(SLOTS, 16, size, (size,), KERNEL_DTYPE, device)
+    for slot in range(SLOTS):
+        stack.fill(slot, [(randn(16, size, seed=slot) / size**0.5, randn(size, 16, seed=slot) / 8, 1.0)])
+    tiles = torch.from_numpy(lora_tiles(np.arange(rows) % SLOTS, SLOTS)).to(device)
+    first = randn(rows, size).to(device, KERNEL_DTYPE)
+
+    def chain(multiply):
+        x = first
+        for _ in range(4):
+            kept = row_kernel.quantize(x, rounding)
+            product = kernel.add_updates(lambda kept=kept: multiply(kept), kept.unrounded, stack, tiles)
+            x = row_kernel.finish(product, KERNEL_DTYPE)
+        return x
+
+    wanted = chain(lambda x: Product(layer.multiply(x).parts.clone()))
+    found = chain(layer.multiply)
+    if device.type == "cuda":  # Only in a graph do launches come fast enough to overlap.
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            found = chain(layer.multiply)
+        graph.replay()
+
+    assert torch.equal(found, wanted)
 
 
 @pytest.mark.parametrize("granularity", ["row", (1, 32), (1, 48)])

@@ -9,7 +9,8 @@ from torch import Tensor
 from fp8.matmul.routing import Routing
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, KeptInput
-from fp8.ops.lora import expand, shrink
+from fp8.numbers.scaled_tensor import ScaledTensor
+from fp8.ops.lora import add_updates
 from fp8.ops.lora.operands import LoraStack
 from fp8_loaders.memory import format_bytes
 from fp8_loaders.updates.adapters import LowRank
@@ -81,8 +82,9 @@ class Adapted:
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         if (tiles := self._slots.tiles) is None:
-            return self._base.multiply(x)
+            # A product makes way for the other reader of a kept input, and now there is none.
+            alone = ScaledTensor._unchecked(x.data, x.scale, x.block_shape) if isinstance(x, KeptInput) else x
+            return self._base.multiply(alone)
         unrounded = x.unrounded if isinstance(x, KeptInput) else x
         assert isinstance(unrounded, Tensor)
-        shrunk = shrink(unrounded, self._stack, tiles)
-        return expand(self._base.multiply(x), shrunk, self._stack, tiles)
+        return add_updates(lambda: self._base.multiply(x), unrounded, self._stack, tiles)

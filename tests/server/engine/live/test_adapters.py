@@ -70,7 +70,8 @@ def test_the_formula_that_stands_in_for_peft_gives_its_logits(tmp_path):
 
 @pytest.mark.parametrize("make", [peft_adapter, formula_adapter], ids=["peft", "formula"])
 @pytest.mark.parametrize("block", slow_except([ROW, (128, 128)], ROW), ids=["row", "block"])
-def test_on_an_fp8_base_logits_are_pefts(tmp_path, device, block, make):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def test_on_an_fp8_base_logits_are_pefts(tmp_path, device, dtype, block, make):
     draft = Draft()
     for module in draft.projections:
         scale_name = "weight_scale" if block == ROW else "weight_scale_inv"
@@ -79,10 +80,12 @@ def test_on_an_fp8_base_logits_are_pefts(tmp_path, device, block, make):
         draft.quantization.update(quant_method="fbgemm_fp8", activation_scale_ub=1e9)
     else:
         draft.quantization.update(quant_method="fp8", activation_scheme="dynamic", weight_block_size=block)
-    wanted = logits_of(make(real_model(draft), tmp_path / "a"), IDS)
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    # A strong adapter makes the model chaotic: 16-bit noise in PEFT's own embeddings then moves its logits by 5%.
+    size = 0.02 if dtype == torch.float32 else 0.004
+    wanted = logits_of(make(real_model(draft), tmp_path / "a", size=size), IDS)
+    options = SMALL | {"dtype": dtype, "device": "cpu" if dtype == torch.float32 else device.type}
 
-    with LLM(draft.save(tmp_path / "model"), lora_adapters={"a": tmp_path / "a"}, dtype=dtype, **SMALL) as llm:
+    with LLM(draft.save(tmp_path / "model"), lora_adapters={"a": tmp_path / "a"}, **options) as llm:
         assert relative_error(llm.logits(IDS, adapter="a"), wanted) < FULL_LIMIT[dtype]
         assert relative_error(llm.logits(IDS), wanted) > 4 * FULL_LIMIT[dtype]
 

@@ -292,7 +292,7 @@ def test_a_running_request_finishes_first_or_goes_on_or_ends_as_the_caller_choos
 
 @pytest.mark.parametrize("speculate", [0, pytest.param(2, marks=ON_GPU)])
 def test_a_model_that_slept_answers_as_before(speculate):
-    with LLM(CHECKPOINTS / "ct-static-kv", speculate=speculate, **SMALL) as llm:
+    with LLM(CHECKPOINTS / "ct-static-kv", speculate=speculate, fixed_drafts=speculate > 0, **SMALL) as llm:
         before = behaviour(llm)
         cache = next(iter(llm._engine._engine._runner.caches.by_module.values()))
         llm.sleep()
