@@ -51,19 +51,23 @@ def attend_chunks(queries: Product, heads: Heads, cache: LatentCache, batch: Att
     expansion = expansion_of(heads)
     width = sum(shape[-1] for shape in shapes)
     roomy = (QUERY_TILE + 2 * 64) * width * 2 <= hardware_of(device).shared_memory
-    _expand_context_kernel[(min(pages * PAGE_SIZE // CONTEXT_MULTIPLE, MOST_TILES_AT_ONCE), heads.count)](
-        store_of(cache.latents),
-        store_of(cache.rotated),
-        batch.context_pages,
-        pages,
-        expansion,
-        context,
-        CONTEXT_MULTIPLE,
-        min(DEPTH, cache.latents.size),
-        num_warps=8,
-        num_stages=3 if roomy else 1,
-        **launch_options(device),
-    )
+    # One product a launch. If two put tiles of different widths at one place in shared memory, ptxas 12.8 may build the
+    # second's descriptors from registers that it never set.
+    for values in (False, True):
+        _expand_context_kernel[(min(pages * PAGE_SIZE // CONTEXT_MULTIPLE, MOST_TILES_AT_ONCE), heads.count)](
+            store_of(cache.latents),
+            store_of(cache.rotated),
+            batch.context_pages,
+            pages,
+            expansion,
+            context,
+            CONTEXT_MULTIPLE,
+            min(DEPTH, cache.latents.size),
+            values,
+            num_warps=8,
+            num_stages=3 if roomy else 1,
+            **launch_options(device),
+        )
     at_once = QUERY_TILE if roomy else 32
     _latent_prefill_kernel[(batch.query_tiles.shape[0] * heads.count, QUERY_TILE // at_once)](
         *query_arguments(queries, heads, batch),
@@ -89,6 +93,7 @@ def _expand_context_kernel(
     context: Context,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
+    VALUES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
@@ -100,9 +105,8 @@ def _expand_context_kernel(
         slots = tl.load(entries).to(tl.int64) * PAGE + tokens % PAGE
         held = tokens % PAGE < tl.load(entries + 1)
         out_rows = tokens.to(tl.int64)[:, None]
-        for VALUES in tl.static_range(2):
-            _expand(latents, slots, held, expansion, head, context, out_rows, DEPTH, VALUES)
-        if head == 0:
+        _expand(latents, slots, held, expansion, head, context, out_rows, DEPTH, VALUES)
+        if not VALUES and head == 0:
             dims = tl.arange(0, rotated.SIZE)
             keys = load_vectors(rotated, slots, held, dims, DTYPE)
             tl.store(context.rotated_keys + out_rows * rotated.SIZE + dims[None, :], keys)
