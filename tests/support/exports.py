@@ -128,13 +128,14 @@ def fp8_arguments(strategy, **more):
     return {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy, "dynamic": False, **more}
 
 
-def random_model(model_type, **settings):
+def random_model(model_type, model_class=None, **settings):
     """A small transformers model in which every parameter matters: biases and norms are random too."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = {"vocab_size": 260, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "pad_token_id": 256, "bos_token_id": None, "eos_token_id": 258}
-    return randomized(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | settings)).eval())
+    build = model_class or AutoModelForCausalLM.from_config
+    return randomized(build(AutoConfig.for_model(model_type, **sizes | settings)).eval())
 
 
 def randomized(model):

@@ -1,6 +1,6 @@
 """Small random models of the families with latent attention."""
 
-from transformers import AutoModelForCausalLM, Mistral4Config, Mistral4ForCausalLM
+from transformers import Mistral4ForCausalLM
 
 from exports import GROUPED, random_model
 
@@ -23,7 +23,6 @@ LATENT_MODELS = {
 
 
 def latent_model(name):
-    """transformers' automatic classes know Mistral 4 only inside its wrapper, so they are told of it."""
-    AutoModelForCausalLM.register(Mistral4Config, Mistral4ForCausalLM, exist_ok=True)
+    """transformers' automatic classes know Mistral 4 only inside its wrapper."""
     model_type, settings = LATENT_MODELS[name]
-    return random_model(model_type, **settings)
+    return random_model(model_type, Mistral4ForCausalLM if model_type == "mistral4" else None, **settings)

@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
 
 DEEPSEEK = Sizes(16, 128, 128, 512, 64, 1536, 64, 128, 2048)
 GLM = Sizes(8, 192, 256, 512, 64, 2048, 32, 128, 2048)
-MISTRAL = Sizes(32, 64, 128, 256, 64, 1024)
+MISTRAL = Sizes(32, 64, 128, 256, 64, 1024, index_key=64)  # It has no indexer. RoPE must fit in a made-up one's key.
 
 
 class Layer:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -27,6 +28,7 @@ from fp8_server.quality.layerwise import LayerwiseRun
 from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
 from fp8_server.quality.windows import TextSample
 from latent_models import LATENT_MODELS, latent_model
+from latents import held
 from loading import plan_of
 from numerics import slow_except
 
@@ -42,13 +44,13 @@ def logits(folder, device="cpu", **options):
         return llm.logits(IDS[0].tolist())
 
 
-def assert_close(actual, wanted, device, limit=1e-4):
+def assert_close(actual, wanted, in_float32):
     """In float16, a router or an indexer may choose otherwise for a few tokens."""
-    if device.type == "cpu":
-        assert relative_error(actual, wanted) < limit
+    if in_float32:
+        assert relative_error(actual, wanted) < 1e-4
     else:
         errors = torch.tensor(list(map(relative_error, actual, wanted)))
-        assert errors.quantile(0.75) < max(limit, 0.01)
+        assert errors.quantile(0.75) < 0.01
 
 
 @pytest.mark.parametrize("name", LATENT_MODELS)
@@ -56,7 +58,7 @@ def test_a_family_gives_transformers_logits(tmp_path, device, name):
     model = latent_model(name)
     draft_of(model, tmp_path / "model")
 
-    assert_close(logits(tmp_path / "model", device), model(IDS).logits[0], device)
+    assert_close(logits(tmp_path / "model", device), model(IDS).logits[0], device.type == "cpu")
 
 
 def test_kimi_k2_is_read_as_deepseek_v3():
@@ -65,21 +67,33 @@ def test_kimi_k2_is_read_as_deepseek_v3():
     assert read_config(values | {"model_type": "kimi_k2"}) == read_config(values)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("scale", [None, torch.tensor(0.002)], ids=["computed", "stored"])
-def test_the_fp8_cache_rounds_latents_and_not_the_rotated_keys(tmp_path, device, scale):
+def test_the_fp8_cache_rounds_latents_and_not_the_rotated_keys(tmp_path, device, scale, dtype):
+    """Float16's noise flips a few codes, each by a whole step, so transformers goes on with our codes."""
+
     class RoundingCache(DynamicCache):
-        def update(self, latents, rotated, *args, **kwargs):
-            return super().update((dynamic() if scale is None else static(scale))(latents), rotated, *args, **kwargs)
+        def update(self, latents, rotated, layer, *args, **kwargs):
+            own = (dynamic() if scale is None else static(scale))(latents)
+            ours = cached[layer][torch.cdist(own[0, 0], cached[layer]).argmin(1)].view(own.shape)
+            assert torch.isclose(ours, own, rtol=0.01).float().mean() > (0.999 if dtype == "float32" else 0.95)
+            return super().update(ours, rotated, layer, *args, **kwargs)
 
     model = latent_model("deepseek-v3")
     draft = draft_of(model, tmp_path / "original")
     if scale is not None:  # So small that many values saturate.
         draft.tensors |= {f"model.layers.{n}.self_attn.{kind}_scale": scale for n in (0, 1) for kind in "kv"}
+    options = EngineOptions(str(draft.save(tmp_path / "model")), dtype=dtype, kv_cache_dtype="fp8_e4m3fn")
+    place = "cpu" if dtype == "float32" else str(device)
+    engine = start_engine(replace(options, device=place, max_batch_size=1, max_batch_total_tokens=256))
+
+    with closing(engine):
+        actual = engine.logits(IDS[0].tolist())
+        stores = [cache.latents for cache in engine._runner.caches.by_module.values()]
+        cached = [held(store, slice(None)).nan_to_num().clamp(-1e3, 1e3).float() for store in stores]
+
     wanted = model(IDS, None, None, RoundingCache()).logits[0]
-
-    actual = logits(draft.save(tmp_path / "model"), device, kv_cache_dtype="fp8_e4m3fn")
-
-    assert_close(actual, wanted, device, 0.003)  # A few codes flip.
+    assert_close(actual, wanted, dtype == "float32")
     assert relative_error(model(IDS).logits[0], wanted) > 0.02
 
 
@@ -104,7 +118,7 @@ def test_mistral_small_4_is_served_from_its_wrapper_with_stacked_experts_and_sta
     folder = draft.save(tmp_path / "model")
 
     assert plan_of(folder).warnings == ()
-    assert_close(logits(folder, device, weight_only=True), model(IDS).logits[0], device)
+    assert_close(logits(folder, device, weight_only=True), model(IDS).logits[0], device.type == "cpu")
     assert 0.02 < relative_error(logits(folder, device), model(IDS).logits[0]) < 0.3
 
 
