@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from fp8.numbers.product import Product
+from fp8.numbers.rounding import Activations, Rounding
+from fp8.ops.activations import Activation, activate_torch
 from fp8.ops.lora.operands import NO_ADAPTER, LoraStack
 
 
@@ -19,6 +21,22 @@ def add_updates(multiply: Callable[[], Product], x: Tensor, stack: LoraStack, ti
     from fp8.ops.lora import kernel
 
     return kernel.add_updates(multiply, x, stack, tiles)
+
+
+def activate_updated(
+    multiply: Callable[[], Product],
+    x: Tensor,
+    stack: LoraStack,
+    tiles: Tensor,
+    activation: Activation,
+    rounding: Rounding | None,
+) -> Activations:
+    """The activation of what `add_updates` gives, in the type of `x` or rounded."""
+    if not x.is_cuda:
+        return activate_torch(add_updates_torch(multiply, x, stack, tiles), activation, x.dtype, rounding)
+    from fp8.ops.lora import gated_kernel
+
+    return gated_kernel.activate_updated(multiply, x, stack, tiles, activation, rounding)
 
 
 def add_updates_torch(multiply: Callable[[], Product], x: Tensor, stack: LoraStack, tiles: Tensor) -> Product:

@@ -39,17 +39,25 @@ class Tiling(NamedTuple):
     expand_stages: int
     expand_warps: int
     holds_next: bool  # Until the base product has ended, so that the next one prefetches while the memory is idle.
+    activates: bool  # A gated activation joins the expansion.
 
 
 # By the height of a tile.
 TILINGS = {
-    16: Tiling(False, 8, 256, False, 2, 128, 256, 1, 1, 4, True),
-    64: Tiling(True, 4, 128, True, 3, 64, 64, 8, 4, 4, False),
+    16: Tiling(False, 8, 256, False, 2, 128, 256, 1, 1, 4, True, False),
+    64: Tiling(True, 4, 128, True, 3, 64, 64, 8, 3, 4, False, True),
 }
 RESIDENT_PROGRAMS = 400  # About as many as find room beside a base product. Later ones cannot load B ahead.
 
 
 def add_updates(multiply: Callable[[], Product], x: Tensor, stack: LoraStack, tiles: Tensor) -> Product:
+    return expand(*multiply_and_shrink(multiply, x, stack, tiles), stack, tiles)
+
+
+def multiply_and_shrink(
+    multiply: Callable[[], Product], x: Tensor, stack: LoraStack, tiles: Tensor
+) -> tuple[Product, Tensor]:
+    """The second is `x @ a.T`, as float32 [parts, rows, modules, most rank], written only up to each slot's rank."""
     _, modules, most_rank, inputs = stack.a.shape
     tiling = TILINGS[tiles.shape[1] - 1]
     depth = tiling.depth * 2 // x.itemsize
@@ -61,8 +69,7 @@ def add_updates(multiply: Callable[[], Product], x: Tensor, stack: LoraStack, ti
     product = multiply()
     if not tiling.shrinks_first:
         _shrink(x, shrunk, stack, tiles, tiling, share, depth, beside=product.starts_next_safely)
-    _expand(product, shrunk, stack, tiles, tiling, beside=tiling.shrinks_first and product.starts_next_safely)
-    return Product(product.parts, bias=product.bias)
+    return product, shrunk
 
 
 def _shrink(
@@ -93,9 +100,11 @@ def _shrink(
     )
 
 
-def _expand(product: Product, shrunk: Tensor, stack: LoraStack, tiles: Tensor, tiling: Tiling, beside: bool) -> None:
+def expand(product: Product, shrunk: Tensor, stack: LoraStack, tiles: Tensor) -> Product:
     """The product's scales are applied here, to all rows: dividing the update by them would fail where one is 0."""
     splits, rows, modules, most_rank = shrunk.shape
+    tiling = TILINGS[tiles.shape[1] - 1]
+    beside = tiling.shrinks_first and product.starts_next_safely
     assert product.parts.is_contiguous() and not (beside and product.row_scale is not None)
     assert len(product.parts) == 1 or (product.row_scale is None and product.column_scale is None)
     crowded = len(tiles) * sum(stack.widths) > RESIDENT_PROGRAMS * tiling.outputs
@@ -126,10 +135,11 @@ def _expand(product: Product, shrunk: Tensor, stack: LoraStack, tiles: Tensor, t
         num_warps=tiling.expand_warps,
         **launch_options(shrunk.device),
     )
+    return Product(product.parts, bias=product.bias)
 
 
 @triton.jit
-def _read_tile(
+def read_tile(
     tiles: tl.tensor, index: tl.tensor, ranks: tl.tensor, HEIGHT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     tile = tiles + index * (1 + HEIGHT)
@@ -159,7 +169,7 @@ def _shrink_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     release_next_kernel(EARLY)
-    slot, rank, rows = _read_tile(tiles, tl.program_id(2), ranks, HEIGHT)
+    slot, rank, rows = read_tile(tiles, tl.program_id(2), ranks, HEIGHT)
     GROUPS: tl.constexpr = (MODULES + JOINED - 1) // JOINED
     split, group, first_rank = tl.program_id(0), tl.program_id(1) % GROUPS, tl.program_id(1) // GROUPS * BLOCK
     modules = group * JOINED + tl.arange(0, JOINED * BLOCK) // BLOCK
@@ -225,7 +235,7 @@ def _expand_kernel(
 ) -> None:
     if not HOLDS_NEXT:
         release_next_kernel(EARLY)
-    slot, rank, rows = _read_tile(tiles, tl.program_id(1), ranks, HEIGHT)
+    slot, rank, rows = read_tile(tiles, tl.program_id(1), ranks, HEIGHT)
     # Each module's outputs begin with a program of their own.
     module, start, stop = 0, tl.program_id(0) * (OUTPUTS * REPEATS), WIDTHS[0]
     for index in tl.static_range(1, MODULES):
@@ -247,23 +257,23 @@ def _expand_kernel(
     row_factors = 1.0 if row_scale is None else tl.load(row_scale + tl.maximum(rows, 0))[:, None]
     if is_used:
         if REPEATS == 1 and not BESIDE:
-            values = _scaled(sums, row_factors, column_scale, rows, columns, stop, N)
-        first = _add_splits(own, exists & (rank > 0), stride, SPLITS).to(b.dtype.element_ty)
+            values = load_scaled(sums, row_factors, column_scale, rows, columns, stop, N)
+        first = add_splits(own, exists & (rank > 0), stride, SPLITS).to(b.dtype.element_ty)
         if REPEATS == 1:
             update = tl.dot(first, weights, input_precision="ieee")
             if MOST_RANK > BLOCK:
-                update = _add_ranks(update, own, exists, stride, b_rows + columns, columns < stop, rank, N, SPLITS)
+                update = add_ranks(update, own, exists, stride, b_rows + columns, columns < stop, rank, N, SPLITS)
             if BESIDE:
                 _await_base(EARLY, HOLDS_NEXT)
-                values = _scaled(sums, row_factors, column_scale, rows, columns, stop, N)
+                values = load_scaled(sums, row_factors, column_scale, rows, columns, stop, N)
             tl.store(sums + rows[:, None] * N + columns, values + update * gain, exists & (columns < stop))
         else:
             for repeat in tl.range(REPEATS, num_stages=STAGES):
                 at = columns + repeat * OUTPUTS
-                values = _scaled(sums, row_factors, column_scale, rows, at, stop, N)
+                values = load_scaled(sums, row_factors, column_scale, rows, at, stop, N)
                 update = tl.dot(first, tl.load(b_rows + at, (at < stop) & (rank > 0), 0.0), input_precision="ieee")
                 if MOST_RANK > BLOCK:
-                    update = _add_ranks(update, own, exists, stride, b_rows + at, at < stop, rank, N, SPLITS)
+                    update = add_ranks(update, own, exists, stride, b_rows + at, at < stop, rank, N, SPLITS)
                 tl.store(sums + rows[:, None] * N + at, values + update * gain, exists & (at < stop))
     elif BESIDE and REPEATS == 1:
         _await_base(EARLY, HOLDS_NEXT)
@@ -277,7 +287,7 @@ def _await_base(EARLY: tl.constexpr, HOLDS_NEXT: tl.constexpr) -> None:
 
 
 @triton.jit
-def _scaled(
+def load_scaled(
     sums: tl.tensor,
     row_factors: tl.tensor,
     column_scale: tl.tensor,
@@ -295,7 +305,7 @@ def _scaled(
 
 
 @triton.jit
-def _add_ranks(
+def add_ranks(
     update: tl.tensor,
     own: tl.tensor,
     exists: tl.tensor,
@@ -309,13 +319,13 @@ def _add_ranks(
     """Those past the first block."""
     BLOCK: tl.constexpr = own.shape[1]
     for block in tl.range(BLOCK, rank, BLOCK, num_stages=1):
-        more = _add_splits(own + block, exists, stride, SPLITS).to(b.dtype.element_ty)
+        more = add_splits(own + block, exists, stride, SPLITS).to(b.dtype.element_ty)
         update = tl.dot(more, tl.load(b + block * N, inside, 0.0), update, "ieee")
     return update
 
 
 @triton.jit
-def _add_splits(places: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+def add_splits(places: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
     # In one load: Triton puts barriers between separate ones.
     splits = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None, None]
     parts = tl.load(

@@ -11,7 +11,8 @@ from fp8.matmul.linear import BoundLinear
 from fp8.numbers.kernels import rows as row_kernel
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Rounding
-from fp8.ops.lora import add_updates_torch, kernel
+from fp8.ops.activations import SWIGLU, activate_torch
+from fp8.ops.lora import add_updates_torch, gated_kernel, kernel
 from fp8.ops.lora.operands import LoraStack, lora_tiles
 from numerics import E4M3, INPUT_DTYPES, KERNEL_DTYPE, ON_GPU, randn, same_bytes
 
@@ -106,6 +107,38 @@ def test_working_beside_the_base_product_changes_no_bit(device, rows, size):
         graph.replay()
 
     assert torch.equal(found, wanted)
+
+
+@pytest.mark.parametrize(
+    ("rows", "widths", "rank", "biased"),
+    [
+        pytest.param(260, (40, 40), 4, False, marks=pytest.mark.slow),
+        pytest.param(260, (1100,), 20, False, marks=pytest.mark.slow),
+        pytest.param(260, (40, 40), 4, True, marks=pytest.mark.slow),
+        pytest.param(1100, (14336, 14336), 16, False, marks=ON_GPU),
+    ],
+)
+def test_an_activation_that_joins_the_expansion_sees_the_updated_sums(device, rows, widths, rank, biased):
+    stack, outputs = LoraStack.allocate(SLOTS, rank, 64, widths, KERNEL_DTYPE, device), sum(widths)
+    stack.b.fill_(torch.nan)
+    for slot, own in enumerate((rank, 2)):
+        pairs = [
+            (randn(own, 64, seed=at) / 8, randn(width, own, seed=at) / 4, 1 + at) for at, width in enumerate(widths)
+        ]
+        stack.fill(slot, pairs)
+    tiles = torch.from_numpy(lora_tiles(np.arange(rows) % (SLOTS + 1) - 1, SLOTS)).to(device)
+    x, sums = (randn(rows, size).to(device, KERNEL_DTYPE) for size in (64, outputs))
+    steps = [(0.5 + randn(*shape).abs()).to(device) for shape in ((rows, 1), (outputs, 1), (outputs,))]
+    rounding = Rounding("row", E4M3, 448.0, kept_as=KERNEL_DTYPE)
+
+    def multiply():
+        return Product(sums[None].clone(), *steps[: 2 + biased])
+
+    found = gated_kernel.activate_updated(multiply, x, stack, tiles, SWIGLU, rounding)
+
+    wanted = activate_torch(add_updates_torch(multiply, x, stack, tiles), SWIGLU, torch.float32, None)
+    for values, limit in ((found.unrounded, 2 * torch.finfo(KERNEL_DTYPE).eps), (found.dequantize(), 2**-4)):
+        assert ((values - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < limit
 
 
 @pytest.mark.parametrize("granularity", ["row", (1, 32), (1, 48)])

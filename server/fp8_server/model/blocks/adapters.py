@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fp8.matmul.routing import Routing
 from fp8.numbers.product import Product
-from fp8.numbers.rounding import Activations, KeptInput
+from fp8.numbers.rounding import Activations, KeptInput, Rounding
 from fp8.numbers.scaled_tensor import ScaledTensor
-from fp8.ops.lora import add_updates
+from fp8.ops.activations import Activation, activate
+from fp8.ops.lora import activate_updated, add_updates
 from fp8.ops.lora.operands import LoraStack
 from fp8_loaders.memory import format_bytes
 from fp8_loaders.updates.adapters import LowRank
@@ -85,6 +86,15 @@ class Adapted:
             # A product makes way for the other reader of a kept input, and now there is none.
             alone = ScaledTensor._unchecked(x.data, x.scale, x.block_shape) if isinstance(x, KeptInput) else x
             return self._base.multiply(alone)
-        unrounded = x.unrounded if isinstance(x, KeptInput) else x
-        assert isinstance(unrounded, Tensor)
-        return add_updates(lambda: self._base.multiply(x), unrounded, self._stack, tiles)
+        return add_updates(lambda: self._base.multiply(x), _unrounded(x), self._stack, tiles)
+
+    def activated(self, x: Activations, activation: Activation, rounding: Rounding | None) -> Activations:
+        if (tiles := self._slots.tiles) is None:
+            return activate(self.multiply(x), activation, self._stack.a.dtype, rounding)
+        return activate_updated(lambda: self._base.multiply(x), _unrounded(x), self._stack, tiles, activation, rounding)
+
+
+def _unrounded(x: Activations) -> Tensor:
+    values = x.unrounded if isinstance(x, KeptInput) else x
+    assert isinstance(values, Tensor)
+    return values

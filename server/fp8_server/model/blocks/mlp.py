@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations
 from fp8.ops.activations import SWIGLU, Activation, activate
+from fp8_server.model.blocks.adapters import Adapted
 from fp8_server.model.blocks.base import Block, Builder, Input
 from fp8_server.model.blocks.state import StepState
 from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Role
@@ -49,5 +50,8 @@ class MlpModule:
         return self.multiply(x.rounded(self.rounding))
 
     def multiply(self, x: Activations) -> Product:
-        inner = activate(self._gate_up.multiply(x), self._activation, self._dtype, self._down.rounding)
+        if isinstance(self._gate_up, Adapted):
+            inner = self._gate_up.activated(x, self._activation, self._down.rounding)
+        else:
+            inner = activate(self._gate_up.multiply(x), self._activation, self._dtype, self._down.rounding)
         return self._down.multiply(inner)
