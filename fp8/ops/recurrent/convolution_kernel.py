@@ -11,6 +11,9 @@ from fp8.ops.recurrent.operands import Net, ring_entry, value_offset
 from fp8.ops.recurrent.state import CHUNK, SPAN_FIELDS, RecurrentBatch
 
 ROWS_PER_PROGRAM = 16
+# A delta net's chunks use float16, which has three more bits than bfloat16. Its queries and keys are unit vectors.
+# Its values and state are held in this unit, so they reach 4e6, and what underflows is far below the norm's epsilon.
+VALUE_UNIT = tl.constexpr(64.0)
 _CHUNK = tl.constexpr(CHUNK)
 _FIELDS = tl.constexpr(SPAN_FIELDS)
 
@@ -70,7 +73,7 @@ def _convolve_kernel(
     first += tl.program_id(2) * ROWS
     positions = first + tl.arange(0, ROWS)[:, None]
     real = (positions >= start) & (positions < end)
-    AS: tl.constexpr = mixed.dtype.element_ty
+    AS: tl.constexpr = net.rings.dtype.element_ty
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
     for back in tl.static_range(net.WIDTH):
         fresh = real & (positions - back >= start)
@@ -84,10 +87,13 @@ def _convolve_kernel(
     if net.tap_biases is not None:
         sums += tl.load(net.tap_biases + channels, exists, 0.0).to(tl.float32)[None, :]
     sums *= sigmoid(sums)
-    if net.DELTA and tl.program_id(0) < 2 * net.KEY_HEADS:
-        sums *= tl.rsqrt(tl.sum(sums * sums, 1, keep_dims=True) + 1e-6)
+    if net.DELTA:
+        if tl.program_id(0) < 2 * net.KEY_HEADS:
+            sums *= tl.rsqrt(tl.sum(sums * sums, 1, keep_dims=True) + 1e-6)
+        else:
+            sums *= 1.0 / VALUE_UNIT
     places = mixed + (first_row + positions - start).to(tl.int64) * net.CHANNELS + channels[None, :]
-    tl.store(places, sums.to(AS), real & exists[None, :])
+    tl.store(places, sums.to(mixed.dtype.element_ty), real & exists[None, :])
 
 
 @triton.jit(do_not_specialize=["row_count"])

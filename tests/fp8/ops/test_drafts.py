@@ -89,7 +89,8 @@ def test_rejected_drafts_leave_no_trace_in_a_recurrent_state(device, recur, kind
             batch = replace(batch, shift=Shift(*tables))
         return real_values(recur(*net.inputs(step, padding), net.weights, net.norm, cache, batch, None))
 
-    wanted = run(twin.recur, net.poisoned_cache(torch.float32), [(0, 0, 20, Slots(0, 0))])
+    # The cache's dtype is also that of the convolution's inputs.
+    wanted = run(twin.recur, net.poisoned_cache(KERNEL_DTYPE), [(0, 0, 20, Slots(0, 0))])
     states, rings, _ = net.poisoned_cache(KERNEL_DTYPE)
     slots, width, channels = rings.shape
     journal = states.new_full((slots, 7, channels + 2 * sizes[1]), torch.nan)

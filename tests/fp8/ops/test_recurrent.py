@@ -87,6 +87,14 @@ def test_equal_keys_written_at_full_strength_stay_accurate(device):
     assert_same_steps(net, [[(0, 0, 64, IN_PLACE)]])
 
 
+@pytest.mark.parametrize("gain", [1e-2, pytest.param(1e5, marks=ON_GPU)])
+def test_a_delta_nets_values_may_be_tiny_or_beyond_float16(gain, device):
+    net = Net(device, 1, 1, 32, 32)
+    net.weights.convolution[:, 64:] *= gain
+
+    assert_same_steps(net, [[(0, 0, 70, IN_PLACE)]])
+
+
 @ON_GPU
 @pytest.mark.parametrize(
     ("kind", "sizes"),
