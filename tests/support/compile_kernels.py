@@ -183,8 +183,9 @@ def drafts():
 
 def hopper():
     spans, pages = scattered_spans([(0, 40)])
-    cache = poisoned_cache("fp8 operands", pages, 2, 128, BF16, CPU)
-    attention_kernel.attend(randn(40, 4, 128).to(BF16), cache, batch_of(spans, 2, CPU), None)
+    for size in (64, 128):
+        cache = poisoned_cache("fp8 operands", pages, 2, size, BF16, CPU)
+        attention_kernel.attend(randn(40, 4, size).to(BF16), cache, batch_of(spans, 2, CPU), None)
     rounding, weights = Rounding((1, 128), E4M3, 448.0), (randn(512, 256), randn(512, 128))
     stacks = [fp8_quantize(weight, granularity=(128, 128)) for weight in weights]
     routing = routing_kernel.route(Product(randn(1, 9, 2)), RoutingRule(2, 1, True), torch.zeros(2).int())

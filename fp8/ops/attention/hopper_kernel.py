@@ -212,18 +212,18 @@ def _step(
     """Add the values of tile number `taken`, and score the next, whose keys begin at `key`."""
     if shape.FP8:  # Its product of values is added apart, which leaves no registers for running both at once.
         sums = _add_values(rings, state, taken, shape)
-        state = _Sums(state.weights, state.decay, state.peak, state.total, sums, state.unit)
-        return _score(work, rings, queries, state, taken + 1, key, shape, MASKED)
-    sums = _times(state.sums, state.decay)
-    weights = _as_operand(state.weights, rings[2][0].dtype, shape)
-    scores = _start_scores(rings, queries[0], taken + 1, shape)
-    product = warpgroup_mma(weights, slot_of(rings[2], taken), sums, is_async=True)
-    scores = warpgroup_mma_wait(1, deps=[scores])
-    free_slot(rings[1], taken + 1)
-    state = _weigh(scores, queries[1], queries[2] - key, state, state.unit, shape, MASKED)
-    await_slot(rings[2], taken + 1)  # Here, or the assembler would move the next wait above the softmax.
-    sums = warpgroup_mma_wait(0, deps=[product])
-    free_slot(rings[2], taken)
+        state = _score(work, rings, queries, state, taken + 1, key, shape, MASKED)
+    else:
+        sums = _times(state.sums, state.decay)
+        weights = _as_operand(state.weights, rings[2][0].dtype, shape)
+        scores = _start_scores(rings, queries[0], taken + 1, shape)
+        product = warpgroup_mma(weights, slot_of(rings[2], taken), sums, is_async=True)
+        scores = warpgroup_mma_wait(1, deps=[scores])
+        free_slot(rings[1], taken + 1)
+        state = _weigh(scores, queries[1], queries[2] - key, state, state.unit, shape, MASKED)
+        await_slot(rings[2], taken + 1)  # Here, or the assembler would move the next wait above the softmax.
+        sums = warpgroup_mma_wait(0, deps=[product])
+        free_slot(rings[2], taken)
     return _Sums(state.weights, state.decay, state.peak, state.total, sums, state.unit)
 
 
