@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from fp8.numbers.scaled_tensor import Granularity
-from fp8_loaders.dialects.description import EVERY_MODULE, MX_GROUP, MXFP8, USE_FP8, Dialect, Scheme, exactly, regex
+from fp8_loaders.dialects.description import EVERY_MODULE, MX_GROUP, MXFP8, USE_FP8, Dialect, Scheme, regex
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.settings import Settings
 
@@ -45,10 +45,10 @@ def _require_merged(rotation: Settings) -> None:
         raise rotation.refuse("apply", "Rotations of activations are not supported. Export with those of weights only.")
 
 
-def _pattern(target: str) -> re.Pattern[str]:
+def _pattern(target: str) -> re.Pattern[str] | str:
     if target == "Linear":
         return EVERY_MODULE
-    return regex(target) if target.startswith("re:") else exactly(target)
+    return regex(target) if target.startswith("re:") else target
 
 
 def _scheme(group: Settings) -> Scheme:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from itertools import permutations
+from fnmatch import translate
+from functools import cached_property
+from itertools import islice, permutations
 
 import torch
 
@@ -32,10 +33,10 @@ MX_GROUP = 32
 MXFP8 = Scheme((1, MX_GROUP), (1, MX_GROUP), power_of_two=True)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Dialect:
     name: str
-    schemes: tuple[tuple[re.Pattern[str], Scheme], ...] = ()  # The first that matches a module's name applies.
+    schemes: tuple[tuple[re.Pattern[str] | str, Scheme], ...] = ()  # The first that names a module applies.
     ignore: tuple[str, ...] = ()  # What the config says stayed in 16 bits; only a cross-check.
     declares_kv_scales: bool = False
     implied_kv_scale: float | None = None  # For a layer that stores none.
@@ -47,11 +48,24 @@ class Dialect:
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Other names that a config may call a module.
 
     def scheme_of(self, module: str) -> Scheme | None:
-        names = self._names(module)
-        return next((scheme for pattern, scheme in self.schemes if any(map(pattern.match, names))), None)
+        names, (by_name, patterns) = self._names(module), self._targets
+        places = [by_name[name] for name in names if name in by_name]
+        places += islice((place for place, pattern in patterns if any(map(pattern.match, names))), 1)
+        return self.schemes[min(places)][1] if places else None
 
     def ignores(self, module: str) -> bool:
-        return any(_covers(entry, name) for name in self._names(module) for entry in self.ignore)
+        return any(map(self._ignored.covers, self._names(module)))
+
+    # A model of experts has tens of thousands of modules, and its config may list each. So names are looked up.
+    @cached_property
+    def _targets(self) -> tuple[dict[str, int], list[tuple[int, re.Pattern[str]]]]:
+        targets = [(place, target) for place, (target, _) in enumerate(self.schemes)]
+        by_name = {target: place for place, target in reversed(targets) if isinstance(target, str)}
+        return by_name, [(place, target) for place, target in targets if not isinstance(target, str)]
+
+    @cached_property
+    def _ignored(self) -> "_ModuleList":
+        return _ModuleList(self.ignore)
 
     def _names(self, module: str) -> tuple[str, ...]:
         names = (module, *self.aliases.get(module, ()))
@@ -61,10 +75,6 @@ class Dialect:
         return names
 
 
-def exactly(module: str) -> re.Pattern[str]:
-    return re.compile(re.escape(module) + "$")
-
-
 def regex(entry: str) -> re.Pattern[str]:
     try:
         return re.compile(entry.removeprefix("re:"))
@@ -72,10 +82,26 @@ def regex(entry: str) -> re.Pattern[str]:
         raise CheckpointError(f"config.json: {entry} is not a regular expression ({error}). Correct it.") from None
 
 
-def _covers(entry: str, module: str) -> bool:
-    if entry.startswith("re:"):
-        return regex(entry).match(module) is not None
-    # A list written for a multimodal parent names the same layers under another prefix.
-    entry, module = (name.replace("language_model.", "") for name in (entry, module))
-    # Whole path components only: `mlp.gate` is not `mlp.gate_proj`, nor `layers.1` `layers.10`.
-    return fnmatchcase(module, entry) if "*" in entry else f".{entry}." in f".{module}."
+class _ModuleList:
+    """Regular expressions, globs and paths."""
+
+    def __init__(self, entries: tuple[str, ...]) -> None:
+        self._expressions = [regex(entry) for entry in entries if entry.startswith("re:")]
+        others = [_unwrapped(entry) for entry in entries if not entry.startswith("re:")]
+        self._globs = re.compile("|".join(translate(entry) for entry in others if "*" in entry) or "(?!)")
+        # Whole path components only: `mlp.gate` is not `mlp.gate_proj`, nor `layers.1` `layers.10`.
+        self._paths = {tuple(entry.split(".")) for entry in others if "*" not in entry}
+        self._depths = set(map(len, self._paths))
+
+    def covers(self, module: str) -> bool:
+        plain = _unwrapped(module)
+        if self._globs.match(plain) or any(expression.match(module) for expression in self._expressions):
+            return True
+        path = tuple(plain.split("."))
+        pieces = (path[start : start + depth] for depth in self._depths for start in range(len(path) - depth + 1))
+        return not self._paths.isdisjoint(pieces)
+
+
+def _unwrapped(name: str) -> str:
+    """A list written for a multimodal parent names the same layers under another prefix."""
+    return name.replace("language_model.", "")

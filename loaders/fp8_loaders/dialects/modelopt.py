@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fp8_loaders.dialects.description import EVERY_MODULE, MX_GROUP, MXFP8, USE_FP8, Dialect, Scheme, exactly
+from fp8_loaders.dialects.description import EVERY_MODULE, MX_GROUP, MXFP8, USE_FP8, Dialect, Scheme
 from fp8_loaders.files.settings import Settings
 
 _ALGORITHMS = {
@@ -20,7 +20,7 @@ def describe(config: Settings, sidecar: Settings) -> Dialect:
     fp8_cache = _declares_fp8_cache(config) or _declares_fp8_cache(sidecar.section("quantization") or sidecar)
     if config.get("quant_algo") == "MIXED_PRECISION":
         layers = config.section("quantized_layers").sections()
-        schemes = tuple((exactly(module), _scheme(layer)) for module, layer in layers.items())
+        schemes = tuple((module, _scheme(layer)) for module, layer in layers.items())
     else:
         schemes = ((EVERY_MODULE, _scheme(config)),) if config.has("quant_algo") else ()
     return Dialect(

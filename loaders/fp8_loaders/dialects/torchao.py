@@ -5,7 +5,7 @@ from typing import Any
 
 from fp8.numbers.formats import FP8_DTYPES
 from fp8.numbers.scaled_tensor import Granularity
-from fp8_loaders.dialects.description import USE_FP8, Dialect, Scheme, exactly
+from fp8_loaders.dialects.description import USE_FP8, Dialect, Scheme
 from fp8_loaders.files.settings import Settings, parse_json
 
 
@@ -21,7 +21,7 @@ def describe(config: Settings, metadata: Mapping[str, Any]) -> Dialect:
             where = f"The safetensors metadata of {name}"
             tensor = Settings(parse_json(entry, where), f"{where}: ")
             if tensor.text("_type") != "Tensor":
-                schemes.append((exactly(name.removesuffix(".weight")), _scheme(tensor)))
+                schemes.append((name.removesuffix(".weight"), _scheme(tensor)))
     ignore = config.texts("modules_to_not_convert")
     return Dialect("torchao", tuple(schemes), ignore, codes="_weight_qdata", weight_scales=("_weight_scale",))
 

@@ -80,5 +80,10 @@ def _read_together(files: Folder, tensors: list[StoredTensor]) -> dict[str, byte
             raise CheckpointError(f"{files.describe(run[0].file)} changed while it was read. Try again.")
         return {t.name: t.values_in(content[t.offset - start : t.end - start]) for t in run}
 
+    def read_share(first: int) -> dict[str, bytearray]:
+        """One task for each thread, since a task costs more than a read from the page cache."""
+        return {name: content for run in runs[first::PARALLEL_READS] for name, content in read(run).items()}
+
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
-        return {name: content for part in pool.map(read, runs) for name, content in part.items()}
+        parts = pool.map(read_share, range(min(len(runs), PARALLEL_READS)))
+        return {name: content for part in parts for name, content in part.items()}

@@ -1,12 +1,13 @@
 """Settings that are easy to pass over, and would then change the results without a word."""
 
 import json
+import re
 
 import pytest
 import torch
 
 from exports import Draft, Q, fp8_arguments
-from fp8_loaders.dialects.description import Dialect, Scheme, exactly
+from fp8_loaders.dialects.description import Dialect, Scheme
 from fp8_server.model.summary import uses_fp8_cache
 from loading import plan_of, weights_of
 
@@ -39,7 +40,7 @@ def test_a_group_finds_mixtrals_experts_under_either_spelling(tmp_path, stored, 
 
 def test_a_target_finds_a_multimodal_models_layer_under_either_prefix():
     scheme = Scheme("row", None)
-    dialect = Dialect("", ((exactly("model.language_model.layers.0.mlp.up_proj"), scheme),))
+    dialect = Dialect("", (("model.language_model.layers.0.mlp.up_proj", scheme),))
 
     assert dialect.scheme_of("language_model.model.layers.0.mlp.up_proj") is scheme
     assert dialect.scheme_of("language_model.model.layers.1.mlp.up_proj") is None
@@ -86,3 +87,10 @@ def test_a_dynamic_kv_scheme_means_an_fp8_cache(tmp_path):
     config["quantization_config"]["kv_cache_scheme"] = fp8_arguments("token", dynamic=True)
     (folder / "config.json").write_text(json.dumps(config))
     assert uses_fp8_cache(plan_of(folder), "auto")
+
+
+def test_the_first_target_that_names_a_module_decides_whether_it_is_a_name_or_a_pattern():
+    schemes = [Scheme("row", "row", upper_bound=bound) for bound in range(4)]
+    dialect = Dialect("", tuple(zip(("a.b", re.compile("a"), "a.c", "a.b"), schemes, strict=True)))
+
+    assert [dialect.scheme_of(module) for module in ("a.b", "a.c", "b")] == [schemes[0], schemes[1], None]
