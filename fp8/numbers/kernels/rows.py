@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.codes import encode
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
 from fp8.numbers.kernels.operands import Output, Source, Target, load_at, load_row, source_of, store_row
@@ -15,6 +16,8 @@ from fp8.numbers.rounding import Activations, Rounding
 
 COLUMNS_PER_PROGRAM = 1024
 ELEMENTS_PER_THREAD = 8
+WIDE_ROW = 16384
+MANY_ROWS = 192
 
 
 def quantize(x: Tensor, rounding: Rounding | None) -> Activations:
@@ -50,14 +53,10 @@ def map_rows(kernel: triton.JITFunction, product: Product, output: Output, *argu
     """Launch `kernel(source, target, *arguments, BLOCK, EARLY)` on a grid of rows and blocks of columns."""
     rows, cols = output.data.shape
     block = power_of_two_above(cols) if output.mode == "row" else max(COLUMNS_PER_PROGRAM, output.group)
-    kernel[(rows, -(-cols // block))](
-        source_of(product),
-        output.target,
-        *arguments,
-        block,
-        num_warps=warps_for(block, ELEMENTS_PER_THREAD),
-        **launch_options(output.data.device),
-    )
+    options = {"num_warps": warps_for(block, ELEMENTS_PER_THREAD), **launch_options(output.data.device)}
+    if block == WIDE_ROW and rows >= MANY_ROWS and hardware_of(output.data.device).capability == 90:
+        options |= {"num_warps": 8, "maxnreg": 128}  # Two rows then fit a processor: one loads while one computes.
+    kernel[(rows, -(-cols // block))](source_of(product), output.target, *arguments, block, **options)
 
 
 @triton.jit
