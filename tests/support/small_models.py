@@ -2,8 +2,9 @@
 
 from copy import deepcopy
 
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForImageTextToText, LlamaConfig, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from exports import GROUPED, SPARSE, random_model, randomized
@@ -69,7 +70,10 @@ MODELS = {
     "glm4v-moe": ("glm4v_moe", GROUPED | _mrope(2, 1, 1, partial_rotary_factor=0.5)),
     "laguna": ("laguna", _LAGUNA),
     "laguna-gate-per-feature": ("laguna", _LAGUNA | {"gating": "per-element"}),
-    "minimax-m2": ("minimax_m2", {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2}),
+    "minimax-m2": (
+        "minimax_m2",
+        {"head_dim": 32, "partial_rotary_factor": 0.5, "num_local_experts": 6, "num_experts_per_tok": 2},
+    ),
     "muse-glimmer": (
         "muse_glimmer",
         _ALTERNATING | {"head_dim": 32, "final_logit_softcapping": 0.5, "post_norm_eps": 0.1},
@@ -93,6 +97,8 @@ def small_model(name):
     model_type, settings = deepcopy(MODELS[name])
     if model_type == DeciLMConfig.model_type:
         return randomized(_searched_llama(settings).eval())
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
     if model_type not in _WRAPPERS:
         return random_model(model_type, **_TEXT | settings)
     config = AutoConfig.for_model(model_type, text_config=_TEXT | settings, **deepcopy(_WRAPPERS[model_type]))

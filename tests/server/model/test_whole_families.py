@@ -178,6 +178,13 @@ def test_gemma_4s_first_spelling_reads_alike():
     assert read_config(older | {"global_head_dim": 32, "num_global_key_value_heads": 1}) == read_config(newer)
 
 
+def test_minimaxs_first_spelling_reads_alike():
+    newer = config_of("minimax-m2")
+    older = {"rotary_dim": 16, "rope_theta": newer["rope_parameters"]["rope_theta"], "rope_parameters": None}
+
+    assert read_config(newer | older | {"partial_rotary_factor": None}) == read_config(newer)
+
+
 def test_nemotrons_first_spellings_read_alike():
     newer = config_of("nemotron-3-omni")
     text = newer["text_config"] | {"layers_block_type": None, "hybrid_override_pattern": "ME*ME"}

@@ -122,5 +122,6 @@ def test_two_ranks_can_share_a_gpu_over_gloo(tmp_path, name):
 @pytest.mark.parametrize("name", ["ct-dynamic-ignore", "qwen3-moe-dynamic"])
 def test_nccl_is_recorded_in_the_graphs(tmp_path, name):
     size = 2 if torch.cuda.device_count() > 1 else 1
+    graphs = 2 + 16  # For decoding, and for steps with prompts.
 
-    assert assert_ranks_match_one(tmp_path, size, {name: CASES[name]}, "cuda", torch.bfloat16) == [2]
+    assert assert_ranks_match_one(tmp_path, size, {name: CASES[name]}, "cuda", torch.bfloat16) == [graphs]
