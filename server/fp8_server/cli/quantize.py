@@ -17,6 +17,7 @@ from fp8_server.cli.progress import progress_bars
 
 @flags.takes(flags.engine_flags("revision", "device", bare=True))
 def quantize(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     out: Annotated[Path, typer.Argument(help="The folder to make.")],
     scheme: Annotated[
@@ -39,12 +40,12 @@ def quantize(
     ] = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="The text that --max-kl is measured on.")] = None,
     window: Annotated[
-        int | None,
-        typer.Option(min=2, metavar="N", help="The most tokens that are read as one text: 2048, or 512 of --text."),
-    ] = None,
+        int,
+        typer.Option(min=2, metavar="N", help="The most tokens read as one text. Unless given, 512 of --text."),
+    ] = 2048,
     max_tokens: Annotated[
-        int | None, typer.Option(min=2, metavar="N", help="The most tokens of a file to use: 32768, or 8192 of --text.")
-    ] = None,
+        int, typer.Option(min=2, metavar="N", help="The most tokens of a file to use. Unless given, 8192 of --text.")
+    ] = 32768,
     shard_size: Annotated[int, typer.Option(min=1, metavar="MB", help="A weight file is held in memory whole.")] = 1000,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint in the folder.")] = False,
     **model_options: Any,
@@ -57,17 +58,20 @@ def quantize(
     from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
     from fp8_server.quality.windows import TextSample
 
+    # By default --text is read as `evaluate` reads it, so that both print the same KL.
+    text_window = window if _was_given(context, "window") else 512
+    text_tokens = max_tokens if _was_given(context, "max_tokens") else 8192
     options = QuantizeOptions(
         model,
         out,
         scheme=scheme,
         kv_scales=kv_scales,
-        calibration=TextSample(calibration, window or 2048, max_tokens or 32768) if calibration else None,
+        calibration=TextSample(calibration, window, max_tokens) if calibration else None,
         ignore=tuple(ignore or ()),
         shard_bytes=shard_size * 10**6,
         overwrite=overwrite,
         max_kl=max_kl,
-        text=TextSample(text, window or 512, max_tokens or 8192) if text else None,  # As `evaluate` reads it.
+        text=TextSample(text, text_window, text_tokens) if text else None,
         **model_options,
     )
     try:
@@ -82,6 +86,11 @@ def quantize(
     )
     if written.choice:
         typer.echo(describe(written.choice))
+
+
+def _was_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"  # typer does not export their enum.
 
 
 @contextmanager

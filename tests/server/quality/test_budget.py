@@ -4,6 +4,8 @@ import json
 import random
 import re
 from itertools import combinations
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from exports import HYBRID, SPARSE, draft_of, random_model
 from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.memory import format_bytes
 from fp8_server.model.planning import plan_model
+from fp8_server.quality import quantizing
 from fp8_server.quality.budget import Unit, best_subsets, choose, units_of
 from fp8_server.quality.calibration import execution_for
 from fp8_server.quality.quantizing import QuantizeOptions, quantize_checkpoint
@@ -169,6 +172,23 @@ def test_a_limit_that_is_met_already_changes_nothing(tmp_path):
     assert f"is {evaluated_kl(out, BASE, text):.5f}, with nothing kept in 16 bits" in said  # With the FP8 cache.
     plain = quantized(BASE, tmp_path / "plain", *flags)
     assert all(file.read_bytes() == (out / file.name).read_bytes() for file in plain.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "calibrated", "measured"),
+    [
+        ([], (2048, 32768), (512, 8192)),
+        (["--window", 2048], (2048, 32768), (2048, 8192)),
+        (["--max-tokens", 100], (2048, 100), (512, 100)),
+    ],
+)
+def test_each_text_has_its_own_default_sizes_and_a_flag_sets_both(tmp_path, flags, calibrated, measured):
+    with patch.object(quantizing, "quantize_checkpoint", return_value=quantizing.Written(0, 0, 0)) as run:
+        quantized(BASE, tmp_path / "out", "--calibration", "a", "--max-kl", 1, "--text", "b", *flags)
+
+    options = run.call_args.args[0]
+    assert options.calibration == TextSample(Path("a"), *calibrated)
+    assert options.text == TextSample(Path("b"), *measured)
 
 
 def test_a_limit_that_cannot_be_met_is_said_and_writes_nothing(tmp_path):
