@@ -99,3 +99,4 @@ class EngineInfo:
     adapter_slots: int = 0
     adapters: tuple[tuple[str, str], ...] = ()  # The names and sources of those that it began with.
     takes_updates: bool = False
+    context_flag: str | None = None  # Raising it lengthens the context. None where that is the model's own.

@@ -142,9 +142,10 @@ class Service:
         if not length:
             raise invalid("the prompt has no tokens")
         if length > self.max_input_tokens:
+            flag = "--max-input-tokens" if self.settings.max_input_tokens else self.info.context_flag
+            cure = f"Shorten it, or raise {flag}." if flag else "Shorten it to fit the model's context."
             raise ContextError(
-                f"the prompt may have {self.max_input_tokens} tokens. Given: {length}. "
-                "Shorten it, or raise --max-input-tokens.",
+                f"the prompt may have {self.max_input_tokens} tokens. Given: {length}. {cure}",
                 length,
                 self.max_input_tokens,
             )

@@ -200,6 +200,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
         adapter_slots=options.adapter_slots,
         adapters=tuple((each.name, each.source) for each in options.adapters),
         takes_updates=options.weight_updates,
+        context_flag=_context_flag(options, context, architecture.context_length, device),
     )
     served = ServedWeights(unsharded, model, changeable, runner) if changeable else None
     return _Rank(info, runner, limits, group, Changes(options, runner, context, served, adapters, group))
@@ -222,6 +223,16 @@ def _longest_context(options: EngineOptions, models_own: int) -> int:
     if context > models_own:
         raise ValueError(f"--max-total-tokens is {context}, but the model's context is {models_own} tokens. Lower it.")
     return min(context, options.max_batch_total_tokens or context)
+
+
+def _context_flag(options: EngineOptions, context: int, models_own: int, device: torch.device) -> str | None:
+    if context == models_own:
+        return None
+    if options.max_total_tokens:
+        return "--max-total-tokens (--max-model-len)"
+    if options.max_batch_total_tokens or device.type != "cuda":
+        return "--max-batch-total-tokens"
+    return "--cuda-memory-fraction (--gpu-memory-utilization)"
 
 
 def _facts_to_share(options: EngineOptions, plan: LoadPlan, dtype: torch.dtype, fp8_cache: bool) -> dict[str, object]:

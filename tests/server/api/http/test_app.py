@@ -6,12 +6,14 @@ import json
 
 import pytest
 
+from checkpoints import CHECKPOINTS
 from fp8_server.api.http.app import create_app
 from fp8_server.api.http.service import Service
 from fp8_server.api.http.settings import Settings
 from fp8_server.api.protocols import ROUTES
-from fp8_server.engine.options import EngineInfo
+from fp8_server.engine.options import EngineInfo, EngineOptions
 from fp8_server.engine.workers.commands import Add
+from fp8_server.engine.workers.start import start_engine
 from fp8_server.text.vocabulary import Vocabulary
 from servers import Reply
 
@@ -58,3 +60,24 @@ def test_an_unexpected_error_has_tgis_shape_is_counted_and_returns_its_slot(serv
         assert (reply.status, reply.json["error_type"]) == (500, "incomplete_generation")
         assert "private" not in reply.text
     assert 'tgi_request_failure{err="incomplete"} 2' in call(service, "/metrics").text
+
+
+@pytest.mark.parametrize(
+    ("sizes", "max_input_tokens", "limit", "cure"),
+    [
+        ({"max_total_tokens": 64}, 20, 20, "or raise --max-input-tokens."),
+        ({"max_total_tokens": 64}, None, 63, "or raise --max-total-tokens (--max-model-len)."),
+        ({"max_batch_total_tokens": 64}, None, 63, "or raise --max-batch-total-tokens."),
+        ({"max_total_tokens": 512}, None, 511, "to fit the model's context."),
+        ({}, None, 511, "to fit the model's context."),
+    ],
+)
+def test_a_prompt_that_is_too_long_is_told_what_set_the_limit(sizes, max_input_tokens, limit, cure):
+    model = str(CHECKPOINTS / "ct-static")
+    info = start_engine(EngineOptions(model, device="cpu", max_batch_size=1, **sizes)).info
+    settings = Settings(model, max_input_tokens=max_input_tokens)
+
+    with contextlib.closing(Service(BrokenEngine(), info, Vocabulary(model), settings)) as service:
+        error = call(service, "/generate", {"inputs": "x" * 600}).json["error"]
+
+    assert f"may have {limit} tokens" in error and error.endswith(cure)

@@ -50,7 +50,7 @@ REFUSALS = [
     (422, "`inputs` is required", (GENERATE, {})),
     (422, "`inputs`", (GENERATE, {"inputs": ""})),
     (422, "`inputs`", (GENERATE, {"inputs": 5})),
-    (422, "--max-input-tokens", ("/generate_stream", {"inputs": "x" * 4096})),
+    (422, "may have 4095 tokens. Given: 4096", ("/generate_stream", {"inputs": "x" * 4096})),
     (422, "`parameters.temperature`", generating(temperature=0)),
     (422, "`parameters.temperature`", generating(temperature=1e300)),
     (422, "`parameters.top_p`", generating(top_p=1.0)),
