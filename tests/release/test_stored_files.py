@@ -1,11 +1,14 @@
-"""What the release wrote still opens, whole."""
+"""What the release wrote still opens, whole, and `quantize` still writes it."""
+
+import json
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from fp8_server import LLM
-from released import RECORDS, RUNS, SCHEMES, TOKEN_IDS, train_one_step, training_run
+from quality import BASE, quantized
+from released import RECORDS, RUNS, SCHEMES, TOKEN_IDS, UNCALIBRATED_SCHEMES, digest_of, train_one_step, training_run
 
 
 def assert_same_state(model, optimizer, expected, **tolerances):
@@ -50,3 +53,10 @@ def test_a_quantized_checkpoint_gives_the_logits_that_it_gave(scheme):
     assert result.token_ids == [expected[-1].argmax()]
     assert result.finish_reason == "length"
     assert isinstance(result.text, str)
+
+
+@pytest.mark.parametrize("scheme", UNCALIBRATED_SCHEMES)
+def test_without_calibration_quantize_writes_the_tensors_that_it_wrote(tmp_path, scheme):
+    out = quantized(BASE, tmp_path / "out", "--scheme", scheme, "--device", "cpu")
+
+    assert digest_of(out) == json.loads((RECORDS / "digests.json").read_text())[scheme]

@@ -1,5 +1,6 @@
 """Describes the public interface. As a script, records what tests/release expects: see the README there."""
 
+import hashlib
 import importlib
 import inspect
 import json
@@ -16,13 +17,14 @@ from unittest.mock import patch
 
 import torch
 import typer
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 ROOT = Path(__file__).parents[2]
 RECORDS = ROOT / "tests/release/records"
 MODULES = ("fp8", "fp8.training", "fp8_loaders", "fp8_server", "fp8_server.replicas")
 SCHEMES = ("dynamic", "static", "block")
+UNCALIBRATED_SCHEMES = ("dynamic", "block")
 # The recipe, and whether there are master weights.
 RUNS = {"rowwise": False, "tensorwise": True, "delayed": False}
 TOKEN_IDS = list(b"The if statement")
@@ -98,6 +100,16 @@ def train_one_step(model, optimizer, batch):
     return output.detach()
 
 
+def digest_of(folder):
+    """Of a checkpoint's tensors, whatever their order in its files."""
+    tensors = {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
 def _record_interface():
     signatures = {}
     for module in map(importlib.import_module, MODULES):
@@ -159,6 +171,13 @@ def _record_checkpoints(source):
     save_file(logits, RECORDS / "logits.safetensors")
 
 
+def _record_digests(folder):
+    for scheme in UNCALIBRATED_SCHEMES:
+        command = [sys.executable, "-m", "fp8_server", "quantize", ROOT / "tests/checkpoints/base-bf16", scheme]
+        subprocess.run([*command, "--scheme", scheme, "--device", "cpu"], check=True, cwd=folder)
+    _write_lines("digests.json", {scheme: digest_of(Path(folder, scheme)) for scheme in UNCALIBRATED_SCHEMES})
+
+
 if __name__ == "__main__":
     RECORDS.mkdir()
     _record_interface()
@@ -166,3 +185,4 @@ if __name__ == "__main__":
         _record_training(recipe)
     with tempfile.TemporaryDirectory() as folder:
         _record_checkpoints(folder)
+        _record_digests(folder)
