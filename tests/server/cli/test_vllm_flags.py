@@ -77,6 +77,13 @@ def test_the_form_of_the_command_line_picks_the_conventions_and_the_log_states_t
     assert any(f"the {conventions.name} conventions" in note for note in set_up.notes)
 
 
+def test_the_log_says_that_mtp_reads_no_other_checkpoint():
+    set_up = read("m --spec-method mtp --spec-model org/head --spec-tokens 2")
+
+    assert set_up.options.drafter == "mtp"
+    assert any("model has no effect" in note for note in set_up.notes)
+
+
 def test_flags_and_variables_win_over_the_conventions(environment):
     environment.update(MAX_CONCURRENT_REQUESTS="128", FP8_SERVER_NO_PREFIX_CACHING="true", MODEL_ID="other")
     set_up = read("m --logprobs-mode processed_logprobs --generation-config vllm --enable-prefix-caching")

@@ -53,6 +53,8 @@ def as_our_flags(config: Mapping[str, Any], notes: list[str]) -> Iterator[str]:
         yield "--drafter=ngram"
     elif method.endswith("mtp"):  # vLLM once had a name for each family's.
         yield "--drafter=mtp"
+        if model:
+            notes.append(f"--{CONFIG}: model has no effect. The MTP head is the served checkpoint's own.")
     elif method and method not in _WITH_A_MODEL:
         raise ValueError(
             f"--{CONFIG}: the method {method!r} is not supported. Use ngram, mtp, {', '.join(_WITH_A_MODEL)}."
