@@ -187,6 +187,7 @@ def test_inspect_shows_the_drafter(target, tmp_path):
         ("dflash", {"speculators_model_type": "dspark"}, "dspark.*not supported"),
         ("mtp", None, "stores no MTP head"),
         (str(CHECKPOINTS / "families/qwen3_5_moe"), None, "recurrent layers"),
+        (str(CHECKPOINTS / "families/glm_moe_dsa"), None, "latent attention"),
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused_with_the_reason(target, tmp_path, name, changes, message):

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 import heads
@@ -90,6 +92,41 @@ def test_drafts_change_no_token_or_logprob(plainly, monkeypatch, name, chance, d
     assert_same_replies(replies, wanted)
     assert report.drafts.accepted[0] / report.drafts.verified[0] == pytest.approx(chance, abs=0.2)
     assert bool(report.preemptions) == (limits is CRAMPED)
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["ct-dynamic-ignore", "window", "families/qwen3_5_moe"])
+@settings(max_examples=10)
+@given(
+    chance=st.sampled_from([0.7, 1.0, 0.0]),
+    drafts=st.integers(1, 6),
+    chunk=st.integers(16, 64),
+    # For some of the requests, the step at which it arrives and after how many more its client leaves.
+    visits=st.dictionaries(
+        st.sampled_from(range(len(REQUESTS))), st.tuples(st.integers(0, 12), st.none() | st.integers(1, 12)), min_size=4
+    ),
+)
+def test_requests_may_come_and_go_between_any_two_rounds(plainly, name, chance, drafts, chunk, visits):
+    options, wanted = plainly(name)
+    limits = CRAMPED | {"max_batch_prefill_tokens": chunk}
+    engine = start_with(seer_of(wanted, chance), replace(options, speculate=drafts, fixed_drafts=True, **limits))
+    replies, step = {index: [] for index in visits}, 0
+
+    while engine.has_work or any(arrival >= step for arrival, _ in visits.values()):
+        for index, (arrival, stay) in visits.items():
+            if step == arrival:
+                engine.add(REQUESTS[index])
+            elif step - arrival == stay:
+                engine.abort(index)
+        report = engine.step()
+        assert not report.failures
+        for token in report.tokens:
+            replies[token.request_id].append(token)
+        step += 1
+
+    ends = {index: len(replies[index]) if stay else None for index, (_, stay) in visits.items()}
+    assert_same_replies(replies, {index: wanted[index][:end] for index, end in ends.items()})
+    assert report.held_tokens == 0
 
 
 @SLOW

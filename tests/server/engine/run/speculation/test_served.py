@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -54,8 +55,15 @@ def test_every_drafter_gives_the_plain_text_through_serve_and_llm(tmp_path, draf
     flags = ("--dtype", "float32", "--weight-only", "--speculate", "3", "--drafter", drafter, "--fixed-drafts")
     with Server(model, *flags) as server:
         (served,) = server.ok("/v1/completions", {"prompt": prompt, "max_tokens": 40, **settings})["choices"]
-        accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total", model_name=str(model))
+        counter = partial(server.metric, model_name=str(model))
+        accepted = counter("vllm:spec_decode_num_accepted_tokens_total")
+        rounds = counter("vllm:spec_decode_num_drafts_total")
+        verified_at, accepted_at = (
+            [counter(f"vllm:spec_decode_num_{what}_tokens_per_pos_total", position=position) for position in "012"]
+            for what in ("draft", "accepted")
+        )
 
     assert offline.token_ids == wanted.token_ids
     assert served["text"] == wanted.text
-    assert accepted > 0
+    assert sum(accepted_at) == accepted > 0
+    assert verified_at[0] == rounds and verified_at[2] > accepted_at[2]
