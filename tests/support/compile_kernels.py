@@ -159,9 +159,8 @@ def options_of_other_families():
         rope_kernel.rope_append(product, rotary, norms, cache, batch, layout)
 
 
-def latent_attention(arch):
-    """GLM's sizes take the most shared memory, of which sm_90 has plenty."""
-    for sizes, kind in ((DEEPSEEK, "per-token"), (GLM, "16-bit"))[: 1 if arch == "sm_90" else 2]:
+def latent_attention():
+    for sizes, kind in ((DEEPSEEK, "per-token"), (GLM, "16-bit")):
         layer = Layer(sizes, kind, [(5, 1), (0, 40)], CPU, scales=(128, 128), dtype=BF16)
         place = (layer.cache, layer.batch)
         latent_kernel.append(layer.down, layer.norms, layer.heads.rotary, *place, Rounding((1, 128), E4M3, 448.0))
@@ -208,7 +207,7 @@ if __name__ == "__main__":
     attention()
     hybrids()
     options_of_other_families()
-    latent_attention(sys.argv[1])
+    latent_attention()
     drafts()
     sampler()
     if sys.argv[1] == "sm_90":

@@ -1,6 +1,6 @@
 """Weighted means of latents, straight from the pages. To absorbed queries, a latent is both key and value."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,8 +12,10 @@ from fp8.numbers.kernels.codes import widen_pairs
 from fp8.numbers.kernels.launch import await_inputs, launch_options, prefetch_lines, release_next_kernel
 from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8.ops.latent import hopper_kernel
 from fp8.ops.latent.cache import LatentCache
 from fp8.ops.latent.operands import Store, load_vectors, store_of
+from fp8.ops.latent.parts import Parts, locate_part
 from fp8.ops.latent.weights import HEADS_AT_ONCE
 
 PAGE = tl.constexpr(PAGE_SIZE)
@@ -28,18 +30,6 @@ class Tiling(NamedTuple):
     warps: int = 4
     stages: int = 5
     prefetched: int = 2  # Tiles ahead, into the L2 cache. Triton cannot pipeline a tile that two products read.
-
-
-class Parts(NamedTuple):
-    """The batch's parts, or else `per_row` equal parts of each row's selection."""
-
-    table: Any
-    starts: Any
-    pages: Any
-    selection: Any
-    positions: Any
-    slots: Any
-    KEPT: tl.constexpr  # 0 without a selection.
 
 
 def mean_latents(
@@ -62,24 +52,21 @@ def mean_latents(
     parts = Parts(*tables, tl.constexpr(kept))
     means = torch.empty((count, heads, size), dtype=torch.float32, device=device)
     log_weights = torch.empty((count, heads), dtype=torch.float32, device=device)
-    _attend_latents_kernel[(count * groups,)](
-        absorbed,
-        rotated,
-        store_of(cache.latents),
-        store_of(cache.rotated),
-        parts,
-        per_row,
-        means,
-        log_weights,
-        heads,
-        HEADS_AT_ONCE,
-        tiling.tokens,
-        tiling.stages if hardware.capability == 90 else 1,
-        tiling.prefetched if hardware.capability else 0,
-        hardware.capability > 0,
-        num_warps=tiling.warps,
-        **launch_options(device),
-    )
+    stores = (store_of(cache.latents), store_of(cache.rotated))
+    arguments = (absorbed, rotated, *stores, parts, per_row, means, log_weights, heads, HEADS_AT_ONCE)
+    on_hopper = hardware.capability == 90
+    if on_hopper and cache.latents.scales is not None and (size, cache.rotated.size) in hopper_kernel.SIZES:
+        hopper_kernel.attend_codes(count * groups, arguments, device)
+    else:
+        _attend_latents_kernel[(count * groups,)](
+            *arguments,
+            tiling.tokens,
+            tiling.stages if on_hopper else 1,
+            tiling.prefetched if hardware.capability else 0,
+            hardware.capability > 0,
+            num_warps=tiling.warps,
+            **launch_options(device),
+        )
     merged = torch.empty((rows, heads, size), dtype=cache.dtype, device=device)
     _merge_latents_kernel[(rows, heads)](
         means, log_weights, parts, per_row, merged, heads, size, MERGED_AT_ONCE, **launch_options(device)
@@ -109,21 +96,9 @@ def _attend_latents_kernel(
     release_next_kernel(EARLY)
     GROUPS: tl.constexpr = (HEADS + GROUP - 1) // GROUP
     part = tl.program_id(0) // GROUPS
-    if parts.KEPT > 0:
-        await_inputs(EARLY, RELEASE=False)
-        row, index, count = part // per_row, part % per_row, per_row
-        length = tl.where(tl.load(parts.slots + row) < 0, 0, tl.minimum(tl.load(parts.positions + row) + 1, parts.KEPT))
-        table = parts.selection + row.to(tl.int64) * parts.KEPT
-    else:
-        entry = parts.table + 5 * part
-        row, index, count, length = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-        table = parts.pages + tl.load(entry + 4)
-        if row < 0:
-            if part == 0:  # A step may hold only padding, and some program must still wait.
-                await_inputs(EARLY, RELEASE=False)
-            return
-    tiles = tl.cdiv(length, TOKENS)
-    begin, end = tiles * index // count * TOKENS, tl.minimum(tiles * (index + 1) // count * TOKENS, length)
+    row, table, begin, end = locate_part(parts, part, per_row, TOKENS, EARLY)
+    if row < 0:
+        return
     for ahead in tl.static_range(PREFETCHED):
         _prefetch(latents, table, begin + ahead * TOKENS, end, TOKENS, parts.KEPT)
     await_inputs(EARLY, RELEASE=False)
