@@ -75,8 +75,8 @@ MODELS = {
     "GLM-5.2": _GLM_5 | {"index_topk_freq": 4, "index_skip_topk_offset": 3},
     "MiniMax-M2": _model("minimax_m2", 62, 3072, 48, 8, 200064) | {"num_local_experts": 256, "intermediate_size": 1536},
     "Laguna-S-2.1": _LAGUNA,
-    "Nemotron-3-Nano-30B": _nemotron("ME" * 23 + "*" * 6, 2688, 32, 64, 1856)
-    | {"n_routed_experts": 128, "moe_latent_size": None},
+    "Nemotron-3-Nano-30B": _nemotron("MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME", 2688, 32, 64, 1856)
+    | {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_latent_size": None},
     "Nemotron-3-Super-120B": _nemotron("ME" * 40 + "*" * 8, 4096, 32, 128, 2688),
     "Nemotron-3-Ultra-550B": _nemotron("ME" * 48 + "*" * 12, 8192, 64, 256, 5120),
     "DeepSeek-V3, R1": _DEEPSEEK,

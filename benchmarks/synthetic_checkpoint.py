@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from large_models import MODELS
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
@@ -42,7 +43,10 @@ QWEN3_30B_A3B = LLAMA_8B | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_LARGE = ("Qwen3.5-27B", "Qwen3.5-35B-A3B", "Gemma-4-31B", "Nemotron-3-Nano-30B")
+_SHARED = {key: LLAMA_8B[key] for key in ("dtype", "max_position_embeddings", "eos_token_id")}
 SHAPES = {"llama-8b": LLAMA_8B, "qwen3-30b-a3b": QWEN3_30B_A3B}
+SHAPES |= {name.lower(): MODELS[name] | _SHARED for name in _LARGE}
 _FP8 = {"type": "float", "num_bits": 8}
 # Scheme -> the weights' granularity, and the compressed-tensors arguments of weights and inputs.
 _SCHEMES = {
@@ -63,13 +67,14 @@ def write_checkpoint(folder: Path, config: dict[str, Any], scheme: str) -> None:
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     if scheme != "bf16":
         _, weights, inputs = _SCHEMES[scheme]
+        slots = [slot for group in read_config(config).layout().linears.values() for slot in group]
         group = {"targets": ["Linear"], "weights": _FP8 | weights, "input_activations": _FP8 | inputs}
         config["quantization_config"] = {
             "quant_method": "compressed-tensors",
             "format": "float-quantized",
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
-            "ignore": ["lm_head"],
+            "ignore": ["lm_head", *(slot.module for slot in slots if slot.small)],
         }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _write_weights(folder, config, scheme)
@@ -104,7 +109,7 @@ def _linear(slot: LinearSlot, scheme: str) -> dict[str, Tensor]:
     tensors = {"weight": _random((slot.out_features, slot.in_features))}
     if slot.bias:
         tensors["bias"] = _random((slot.out_features,))
-    if scheme != "bf16" and slot.module != "lm_head" and not slot.router:
+    if scheme != "bf16" and slot.module != "lm_head" and not (slot.router or slot.small):
         tensors["weight"], tensors["weight_scale"] = fp8_quantize(tensors["weight"], granularity=_SCHEMES[scheme][0])
         if scheme == "static":
             tensors["input_scale"] = torch.tensor([0.05])
@@ -127,7 +132,10 @@ def main() -> None:
         parser.error(f"{arguments.folder} exists. Name a new folder.")
     config = SHAPES[arguments.shapes]
     layers = arguments.layers or config["num_hidden_layers"]
-    write_checkpoint(arguments.folder, config | {"num_hidden_layers": layers}, arguments.scheme)
+    config = config | {"num_hidden_layers": layers}
+    if "hybrid_override_pattern" in config:
+        config["hybrid_override_pattern"] = config["hybrid_override_pattern"][:layers]
+    write_checkpoint(arguments.folder, config, arguments.scheme)
 
 
 if __name__ == "__main__":
