@@ -4,11 +4,13 @@ import asyncio
 import http.client
 import json
 import resource
+import shutil
 import socket
 import threading
 import time
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import scripted
@@ -111,6 +113,26 @@ def test_a_short_chat_is_answered_while_huge_ones_are_being_refused(scripted_ser
     for connection in connections:
         connection.close()
     assert refused_meanwhile <= 6
+
+
+@pytest.mark.slow
+def test_templates_that_loop_for_ever_hold_up_no_chat_and_end_with_their_work(
+    launch_scripted, scripted_folder, tmp_path
+):
+    folder = shutil.copytree(scripted_folder, tmp_path / "model")
+    loops = "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}"
+    template = "{% if messages[0].content == 'loop' %}" + loops + "{% endif %}{{ messages[0].content }}"
+    (folder / "chat_template.jinja").write_text(template)
+    server = launch_scripted(model=folder).wait_until_ready()
+    endless = [server.send("/v1/chat/completions", {"messages": [{"role": "user", "content": "loop"}]}) for _ in "ab"]
+    server.wait_for_metric("tgi_request_count", 2)
+
+    server.ok("/v1/chat/completions", HELLO)
+
+    assert server.metric("tgi_request_failure", err="template") == 0
+    for connection in endless:
+        assert "limit of 10 s" in Reply.read(connection.getresponse()).json["error"]
+    assert psutil.Process(server.process.pid).cpu_percent(1) < 10
 
 
 @pytest.mark.parametrize("blocked_bytes", [100, 100_000, 2_000_000])
