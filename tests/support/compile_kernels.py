@@ -5,7 +5,9 @@ It is a script because Triton's interpreter, which the other tests use, cannot b
 
 import json
 import sys
+from functools import partial
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -26,6 +28,9 @@ from fp8.ops.attention.shift import Shift
 from fp8.ops.experts import fuse_experts
 from fp8.ops.latent import kernel as latent_kernel
 from fp8.ops.lookup import kernel as lookup_kernel
+from fp8.ops.lora import gated_kernel
+from fp8.ops.lora import kernel as lora_kernel
+from fp8.ops.lora.operands import LoraStack, lora_tiles
 from fp8.ops.norms import Norm, NormedUpdate
 from fp8.ops.norms import kernel as norm_kernel
 from fp8.ops.recurrent import kernel as recurrent_kernel
@@ -180,6 +185,15 @@ def drafts():
     recurrent_kernel.recur(*inputs, net.weights, net.norm, cache, shifted, Rounding((1, 128), E4M3, 448.0))
 
 
+def adapters():
+    stack = LoraStack.allocate(2, 32, 1024, (256, 256), BF16, CPU)
+    for rows in (1, 300):
+        x, tiles = randn(rows, 1024).to(BF16), torch.from_numpy(lora_tiles(np.zeros(rows, int), 2))
+        multiply = partial(Product, randn(1, rows, 512).to(BF16))
+        lora_kernel.add_updates(multiply, x, stack, tiles)
+        gated_kernel.activate_updated(multiply, x, stack, tiles, SWIGLU, Rounding("row", E4M3, 448.0))
+
+
 def hopper():
     spans, pages = scattered_spans([(0, 40)])
     for size in (64, 128):
@@ -209,6 +223,7 @@ if __name__ == "__main__":
     options_of_other_families()
     latent_attention()
     drafts()
+    adapters()
     sampler()
     if sys.argv[1] == "sm_90":
         hopper()
