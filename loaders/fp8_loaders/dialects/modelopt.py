@@ -1,5 +1,6 @@
 """NVIDIA ModelOpt, described in config.json or only in hf_quant_config.json."""
 
+import re
 from dataclasses import replace
 
 from fp8_loaders.dialects.description import EVERY_MODULE, MX_GROUP, MXFP8, USE_FP8, Dialect, Scheme
@@ -18,6 +19,7 @@ def describe(config: Settings, sidecar: Settings) -> Dialect:
     """Where there are both, config.json decides, but older exports declare their KV cache in the sidecar alone."""
     config = config.section("quantization") or config
     fp8_cache = _declares_fp8_cache(config) or _declares_fp8_cache(sidecar.section("quantization") or sidecar)
+    schemes: tuple[tuple[re.Pattern[str] | str, Scheme], ...]
     if config.get("quant_algo") == "MIXED_PRECISION":
         layers = config.section("quantized_layers").sections()
         schemes = tuple((module, _scheme(layer)) for module, layer in layers.items())
