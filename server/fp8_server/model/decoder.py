@@ -5,21 +5,18 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from fp8.numbers.rounding import real_values
-from fp8.numbers.rows import finish, quantize
-from fp8.ops.activations import soft_cap
 from fp8.ops.norms import Norm, NormedUpdate, Update, add_norm
-from fp8_loaders.weights import LinearWeights, LoadedWeights
+from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.architecture import Architecture, Branch
 from fp8_server.model.blocks.adapters import NO_TILES, AdapterSlots, AdapterTiles
 from fp8_server.model.blocks.base import Builder, Input, Module
 from fp8_server.model.blocks.embeddings import StemModule
-from fp8_server.model.blocks.projection import Execution, Projection, build_projection
+from fp8_server.model.blocks.projection import Execution
 from fp8_server.model.blocks.state import StepState
-from fp8_server.model.blocks.weights import Role
+from fp8_server.model.head import Head
 
 
 class BranchModule(NamedTuple):
@@ -66,15 +63,10 @@ class Decoder:
         self._for_all_rows = modules[:stateful]
         self._for_wanted_rows = modules[stateful:]  # No later token depends on what these compute.
         self._layer_starts = list(accumulate(map(len, architecture.layers), initial=0))
-        self._final_norm = architecture.final_norm.build(architecture.final_norm_module, builder)
+        self.head = Head(architecture, builder)
         self._tables = [weights.tensors[name] for name in architecture.token_tables if name in weights.tensors]
         stem_builder = replace(builder, prefix=f"{architecture.body}.")
         self._stem = StemModule(architecture.stem, stem_builder) if self._tables else None
-        self.head: Projection | None = None
-        if architecture.head in weights.linears:
-            self.head = builder.projection(architecture.head_group)
-        elif self._tables:
-            self.head = build_projection([LinearWeights(self._tables[0])], execution, Role.LOGITS)
 
     @property
     def embeddings(self) -> Tensor:
@@ -113,15 +105,12 @@ class Decoder:
                 self.adapters.tiles = tiles.of_wanted
         for branch in for_wanted:
             update = branch.forward(residual, update, step)
-        hidden = tapped[self._layer_starts[-1]] = real_values(add_norm(residual, update, self._final_norm, None))
+        hidden = tapped[self._layer_starts[-1]] = real_values(add_norm(residual, update, self.head.norm, None))
         return hidden[wanted] if taps_late and wanted is not None else hidden, [tapped[place] for place in places]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab]."""
-        assert self.head is not None
-        product = self.head.multiply(quantize(hidden, self.head.rounding))
-        cap = self.architecture.logit_cap
-        return soft_cap(product, cap.gain, cap.cap) if cap else finish(product, torch.float32)
+        return self.head.logits(hidden)
 
     def _embed(self, token_ids: Tensor) -> tuple[Tensor, Tensor | None]:
         if self._stem:

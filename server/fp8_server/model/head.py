@@ -18,15 +18,15 @@ class Head:
     def __init__(self, architecture: Architecture, builder: Builder) -> None:
         self.norm = architecture.final_norm.build(architecture.final_norm_module, builder)
         self._cap = architecture.logit_cap
-        self._output: Projection | None = None
+        self.output: Projection | None = None
         if architecture.head in builder.weights.linears:
-            self._output = builder.projection(architecture.head_group)
+            self.output = builder.projection(architecture.head_group)
         elif architecture.embeddings in builder.weights.tensors:
             tied = LinearWeights(builder.weights.tensors[architecture.embeddings])
-            self._output = build_projection([tied], builder.execution, Role.LOGITS)
+            self.output = build_projection([tied], builder.execution, Role.LOGITS)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab], from normalized hidden states."""
-        assert self._output is not None
-        product = self._output.multiply(quantize(hidden, self._output.rounding))
+        assert self.output is not None
+        product = self.output.multiply(quantize(hidden, self.output.rounding))
         return soft_cap(product, self._cap.gain, self._cap.cap) if self._cap else finish(product, torch.float32)

@@ -38,11 +38,11 @@ class DraftModelPlan(DrafterPlan):
 
 class DraftModel:
     def __init__(self, decoder: Decoder, rounded: bool) -> None:
-        assert decoder.head is not None
+        assert decoder.head.output is not None
         if rounded:
-            decoder.head = rounded_copy(decoder.head, decoder.execution)
+            decoder.head.output = rounded_copy(decoder.head.output, decoder.execution)
         self._decoder = decoder
-        self._output = OutputLayer(decoder.head, decoder.architecture.logit_cap)
+        self._output = OutputLayer(decoder.head.output, decoder.architecture.logit_cap)
 
     def observe(self, rows: Pass, step: StepState) -> None:
         self._decoder.forward(rows.tokens, step, wanted=rows.tokens[:0])

@@ -102,7 +102,7 @@ class HeadModule:
         self.embeddings = weights.tensors.get(EMBEDDINGS, target.embeddings)
         self._dtype = execution.dtype
         self._projection = builder.projection(head.projection_group)
-        output = builder.projection(head.head_group) if head.has_output else target.head
+        output = builder.projection(head.head_group) if head.has_output else target.head.output
         assert output is not None
         vocab_size = target.architecture.vocab_size
         ids = None
