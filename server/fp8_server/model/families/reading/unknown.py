@@ -10,7 +10,7 @@ from fp8_loaders.files.settings import Settings
 # A block that no family has -> the keys that ask for it, and the model types that have it without saying so.
 MISSING_BLOCKS = MappingProxyType(
     {
-        "attention within fixed chunks": r"attention_chunk_size",
+        "attention within fixed chunks": r"llama4(_text)?",
         "attention sinks": r"gpt_oss|mimo_v2.*|add_\w+_attention_sink_bias",
         "compressed attention": r"compress_(rates|ratios)",
         "attention to selected blocks of tokens": r"index_topk_blocks",
