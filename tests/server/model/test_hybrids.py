@@ -56,7 +56,7 @@ def test_chunks_preemption_and_stale_slots_change_nothing():
     engine = start_engine(replace(EXACT, max_batch_total_tokens=224, max_batch_prefill_tokens=37))
     with torch.inference_mode():
         cache = engine._runner.caches.by_module["model.language_model.layers.0.linear_attn"]
-        for tensor in (cache.rings, cache.states):
+        for tensor in (cache.states, cache.inputs):
             tensor.fill_(torch.nan)
     engine.add(request(9, TEXT, 5))
     engine.step()
