@@ -47,6 +47,8 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
     )
     # Only a scale for the whole row ties the heads together.
     heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
+    # Triton 3.7 passes the parts that are merged at once through shared memory.
+    fitting = power_of_two_above(hardware.shared_memory // (4 * heads_at_once * block) + 1) // 2
     _merge_kernel[(batch.decode_rows, -(-heads // heads_at_once))](
         means,
         log_weights,
@@ -56,7 +58,7 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
         heads_at_once,
         size,
         block,
-        MERGED_AT_ONCE,
+        min(MERGED_AT_ONCE, max(fitting, 1)),
         num_warps=warps_for(heads_at_once * block, 8),
         **options,
     )
