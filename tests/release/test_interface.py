@@ -8,7 +8,7 @@ import pytest
 
 import scripted
 from released import RECORDS, commands_of, flags_of, signature_of
-from servers import Server
+from servers import Server, wait_until
 
 SIGNATURES = json.loads((RECORDS / "signatures.json").read_text())
 FLAGS = json.loads((RECORDS / "flags.json").read_text())
@@ -133,6 +133,6 @@ def test_the_launcher_reads_the_variables_that_have_no_flag_of_ours(folder, tmp_
         assert server.request("/generate", PROMPT).headers["x-compute-type"] == "1-card"
         assert server.ok("/info")["docker_label"] == "sha-1"
         assert f"http://127.0.0.1:{server.port}" in server.log
-        assert "DEBUG" in server.log
+        wait_until(lambda: "DEBUG" in server.log, "a request is logged at the debug level")
         assert "--watermark-gamma" in server.log
         assert (tmp_path / "kernels").is_dir()
