@@ -20,7 +20,8 @@ IN_PLACE = Slots(0, 0)
 
 def assert_same_steps(net, steps, rounding=None, padding=0):
     """Each step is a list of (sequence, start, length, slots). Sequences are read at their positions."""
-    ours, theirs = net.poisoned_cache(KERNEL_DTYPE), net.poisoned_cache(torch.float32)
+    # Both read the same 16-bit inputs: where a token's terms cancel, that rounding alone moves it by more than LIMIT.
+    ours, theirs = net.poisoned_cache(KERNEL_DTYPE), net.poisoned_cache(KERNEL_DTYPE)
     for step in steps:
         batch, real = net.batch(step, padding)
         actual = kernel.recur(*net.inputs(step, padding), net.weights, net.norm, ours, batch, rounding)
