@@ -42,6 +42,7 @@ class Service:
         self.info = info
         self.settings = settings
         self.max_input_tokens = settings.max_input_tokens or info.max_total_tokens - 1
+        self.input_flag = "--max-input-tokens" if settings.max_input_tokens else info.context_flag
         if self.max_input_tokens >= info.max_total_tokens:
             raise ValueError(
                 f"--max-input-tokens ({self.max_input_tokens}) must be less than --max-total-tokens, which the "
@@ -142,7 +143,7 @@ class Service:
         if not length:
             raise invalid("the prompt has no tokens")
         if length > self.max_input_tokens:
-            flag = "--max-input-tokens" if self.settings.max_input_tokens else self.info.context_flag
+            flag = self.input_flag
             cure = f"Shorten it, or raise {flag}." if flag else "Shorten it to fit the model's context."
             raise ContextError(
                 f"the prompt may have {self.max_input_tokens} tokens. Given: {length}. {cure}",

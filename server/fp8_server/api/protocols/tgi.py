@@ -103,7 +103,8 @@ class Generate(Translation):
         check_at_most(parameters.best_of, settings.max_best_of, "`best_of`", "--max-best-of")
         check_at_most(parameters.top_n_tokens, settings.max_top_n_tokens, "`top_n_tokens`", "--max-top-n-tokens")
         check_at_most(len(parameters.stop), settings.max_stop_sequences, "the length of `stop`", "--max-stop-sequences")
-        check_at_most(parameters.truncate or 0, self._service.max_input_tokens, "`truncate`", "--max-input-tokens")
+        input_limit = self._service.input_flag or "longest prompt"
+        check_at_most(parameters.truncate or 0, self._service.max_input_tokens, "`truncate`", input_limit)
         if parameters.best_of > 1:
             if not parameters.samples:
                 raise invalid("`best_of` > 1 needs sampling. Set `do_sample`.")

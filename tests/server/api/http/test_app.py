@@ -79,5 +79,8 @@ def test_a_prompt_that_is_too_long_is_told_what_set_the_limit(sizes, max_input_t
 
     with contextlib.closing(Service(BrokenEngine(), info, Vocabulary(model), settings)) as service:
         error = call(service, "/generate", {"inputs": "x" * 600}).json["error"]
+        cut = call(service, "/generate", {"inputs": "x", "parameters": {"truncate": 600}}).json["error"]
 
     assert f"may have {limit} tokens" in error and error.endswith(cure)
+    flag = cure.partition("or raise ")[2] or "longest prompt."
+    assert f"`truncate` must be <= {limit}, the server's {flag}" in cut
