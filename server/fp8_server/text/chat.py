@@ -94,6 +94,8 @@ class ChatModel:
         template = dialect.fitter.template
         for name in template.unknown_filters:
             _warn(f"the chat template in {origin} uses the unknown filter {name!r}")
+        if "tool_calls" in template.source and not dialect.fitter.sample_call:
+            _warn(f"the chat template in {origin} cannot write earlier tool calls, which go in as JSON text instead")
         try:
             text = template.render(_SMALL_TALK, [] if "tool_use" in origin else None, variables=self._options.variables)
         except ChatTemplateError as error:

@@ -164,6 +164,31 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(taken, wish, effo
     assert model_with(template).render(saying("Hi", **wish)) == effort
 
 
+@pytest.mark.parametrize(
+    ("wish", "effort"), {"none": "Low", "minimal": "Low", "medium": "High", "high": "High", "max": "Max"}.items()
+)
+def test_a_small_effort_does_not_fall_to_a_templates_default(wish, effort):
+    template = "Effort: {{ (reasoning_effort if reasoning_effort in ('low', 'high') else 'max') | capitalize }}"
+    assert model_with(template).render(saying("Hi", effort=wish)) == f"Effort: {effort}"
+
+
+def test_a_template_with_one_special_effort_keeps_the_others_ordinary():
+    model = model_with("{{ 'Try hard.' if reasoning_effort == 'max' else 'Of high quality.' }}")
+    prompts = [model.render(saying("Hi", effort=effort)) for effort in ("low", "xhigh", "max")]
+    assert prompts == ["Of high quality.", "Of high quality.", "Try hard."]
+
+
+def test_an_effort_reaches_a_template_that_calls_it_strength():
+    model = model_with("{{ reasoning_strength or 'default' }}")
+    wishes = {}, {"effort": "medium"}, {"effort": "max"}, {"thinking": False}
+    assert [model.render(saying("Hi", **wish)) for wish in wishes] == ["default", "medium", "xhigh", "low"]
+
+
+def test_a_template_that_fails_on_earlier_calls_is_named_at_the_start(caplog):
+    model_with(looping(TURN) + "{% if messages[-1].tool_calls %}{{ [].append(1) }}{% endif %}")
+    assert "cannot write earlier tool calls" in caplog.text
+
+
 def test_the_switch_has_each_templates_name_and_a_request_wins_over_the_servers_default():
     model = model_with("{{ thinking }}", variables={"thinking": "default"})
     wishes = {}, {"effort": "none"}, {"variables": {"enable_thinking": True}}
