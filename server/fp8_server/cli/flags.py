@@ -101,6 +101,12 @@ Version = Annotated[
 ]
 
 
+def source_of(context: typer.Context, name: str) -> str:
+    """COMMANDLINE, ENVIRONMENT or DEFAULT. typer does not export their enum."""
+    source = context.get_parameter_source(name)
+    return source.name if source else "DEFAULT"
+
+
 def check_memory_fraction(fraction: float) -> None:
     if not 0 < fraction <= 1:
         raise ValueError(

@@ -59,8 +59,8 @@ def quantize(
     from fp8_server.quality.windows import TextSample
 
     # By default --text is read as `evaluate` reads it, so that both print the same KL.
-    text_window = window if _was_given(context, "window") else 512
-    text_tokens = max_tokens if _was_given(context, "max_tokens") else 8192
+    text_window = 512 if flags.source_of(context, "window") == "DEFAULT" else window
+    text_tokens = 8192 if flags.source_of(context, "max_tokens") == "DEFAULT" else max_tokens
     options = QuantizeOptions(
         model,
         out,
@@ -86,11 +86,6 @@ def quantize(
     )
     if written.choice:
         typer.echo(describe(written.choice))
-
-
-def _was_given(context: typer.Context, name: str) -> bool:
-    source = context.get_parameter_source(name)
-    return source is not None and source.name != "DEFAULT"  # typer does not export their enum.
 
 
 @contextmanager

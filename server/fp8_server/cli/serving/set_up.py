@@ -99,12 +99,12 @@ def read_flags(
     **values: Any,
 ) -> SetUp:
     notes = tgi_flags.review(values) + context.meta[arguments.NOTES]
-    if model and _source(context, "model_id") == "COMMANDLINE":
+    if model and flags.source_of(context, "model_id") == "COMMANDLINE":
         raise ValueError("The model is named twice: by --model-id, and by an argument that is no flag's value.")
     values["model_id"] = model or values["model_id"]
     if not values["model_id"]:
         raise ValueError("Name the model: `fp8-server serve MODEL`, or --model-id MODEL for TGI's conventions.")
-    if model and _source(context, "port") == "DEFAULT":
+    if model and flags.source_of(context, "port") == "DEFAULT":
         port = _VLLM_PORT
     if enable_prefix_caching is not None:
         values["prefix_caching"] = enable_prefix_caching
@@ -113,7 +113,7 @@ def read_flags(
     )
     conventions = reply_settings["conventions"]
     notes.append(f"Replies follow the {conventions.name} conventions. --conventions changes that.")
-    for name in (each.name for each in _HTTP_FLAGS if _source(context, each.name) == "DEFAULT"):
+    for name in (each.name for each in _HTTP_FLAGS if flags.source_of(context, each.name) == "DEFAULT"):
         values[name] = getattr(conventions, name, values[name])
     if values["max_input_tokens"] and max_input_length:
         raise ValueError("--max-input-tokens and --max-input-length are one limit. Set only --max-input-tokens.")
@@ -121,8 +121,8 @@ def read_flags(
     _check_token_limits(values["max_input_tokens"], values["max_total_tokens"], values["max_batch_total_tokens"])
     flags.check_memory_fraction(values["cuda_memory_fraction"])
     api_keys = secrets.api_keys(
-        api_key if _source(context, "api_key") == "COMMANDLINE" else None,
-        api_key_file if _source(context, "api_key_file") == "COMMANDLINE" else None,
+        api_key if flags.source_of(context, "api_key") == "COMMANDLINE" else None,
+        api_key_file if flags.source_of(context, "api_key_file") == "COMMANDLINE" else None,
         ("API_KEY", "VLLM_API_KEY") if model else ("API_KEY",),
     )
     values["hub_cache"] = flags.find_hub_cache(values["model_id"], values["hub_cache"])
@@ -131,7 +131,7 @@ def read_flags(
 
     rendezvous = launch.torchrun_rendezvous()
     local_ranks = _count_local_ranks(num_shard, sharded, rendezvous)
-    if _source(context, "admin_key") != "COMMANDLINE":
+    if flags.source_of(context, "admin_key") != "COMMANDLINE":
         values["admin_key"] = None
     for_engine, for_http = weights.read_flags(
         values, api_keys, **{each.name: values[each.name] for each in _WEIGHT_FLAGS}
@@ -182,12 +182,6 @@ def flag_reader() -> Any:
     app = typer.Typer(add_completion=False)
     app.command(cls=arguments.ServeCommand)(read_flags)
     return typer.main.get_command(app)
-
-
-def _source(context: typer.Context, name: str) -> str:
-    """COMMANDLINE, ENVIRONMENT or DEFAULT. typer does not export their enum."""
-    source = context.get_parameter_source(name)
-    return source.name if source else "DEFAULT"
 
 
 def logging_set_up(as_json: bool, api_keys: Sequence[str] = ()) -> Callable[[], None]:
