@@ -13,7 +13,13 @@ from fp8.matmul.expert_tiles import Groups, find_tile, groups_of
 from fp8.matmul.routing import Routing
 from fp8.numbers.hardware import Hardware, hardware_of
 from fp8.numbers.kernels.codes import as_argument, format_name, widen
-from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel
+from fp8.numbers.kernels.launch import (
+    await_inputs,
+    launch_options,
+    power_of_two_above,
+    power_of_two_below,
+    release_next_kernel,
+)
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, KeptInput
 from fp8.numbers.scaled_tensor import Granularity, ScaledTensor
@@ -40,7 +46,7 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
     elif spec.out_features <= NARROW and spec.weight_dtype.itemsize > 1:
         # Too few outputs to fill the GPU, unless tiles are low and sums are split.
         outputs, depth, warps, stages = 16 if tile_rows < 64 else 64, 128, 4, 3
-        splits = min(power_of_two_above(spec.in_features // 512 + 1) // 2, 4) if tile_rows < 128 else 1
+        splits = min(power_of_two_below(spec.in_features // 512), 4) if tile_rows < 128 else 1
         splits = max(splits, 1)
     elif tile_rows == 128:
         outputs, depth, splits, warps, stages = 128, 128, 1, 8, 3
@@ -48,7 +54,7 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
         outputs, depth, warps, stages = 64, 128, 4, 3 if tile_rows == 64 else 4
         # Reading at full speed takes about two programs on every processor.
         spare = 2 * hardware.processors // -(-spec.out_features // outputs)
-        splits = min(power_of_two_above(spare + 1) // 2, 4, spec.in_features // 512) or 1
+        splits = min(power_of_two_below(spare), 4, spec.in_features // 512) or 1
     input_bytes = 1 if spec.activations else spec.dtype.itemsize
     widened_bytes = 0 if spec.activations and spec.weight_dtype in hardware.native_formats else 2 * max(input_bytes, 2)
     unrolled = 1 if tile_rows == 128 or spec.experts else 2

@@ -20,6 +20,11 @@ def power_of_two_above(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def power_of_two_below(size: int) -> int:
+    """The greatest power of two that is at most `size`, or 0 for 0."""
+    return power_of_two_above(size + 1) // 2
+
+
 def most_warps(device: torch.device) -> int:
     """A program has at most 1024 threads, and AMD's warps have 64."""
     return 32 if hardware_of(device).capability else 16

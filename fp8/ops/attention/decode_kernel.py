@@ -9,7 +9,14 @@ from torch import Tensor
 
 from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.codes import widen, widen_pairs
-from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel, warps_for
+from fp8.numbers.kernels.launch import (
+    await_inputs,
+    launch_options,
+    power_of_two_above,
+    power_of_two_below,
+    release_next_kernel,
+    warps_for,
+)
 from fp8.numbers.kernels.operands import Output, Target, store_row
 from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import KvCache
@@ -48,7 +55,7 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
     # Only a scale for the whole row ties the heads together.
     heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
     # Triton 3.7 passes the parts that are merged at once through shared memory.
-    fitting = power_of_two_above(hardware.shared_memory // (4 * heads_at_once * block) + 1) // 2
+    fitting = power_of_two_below(hardware.shared_memory // (4 * heads_at_once * block))
     _merge_kernel[(batch.decode_rows, -(-heads // heads_at_once))](
         means,
         log_weights,
