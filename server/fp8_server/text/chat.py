@@ -72,6 +72,7 @@ class ChatModel:
             logger.info("Chat template: %s. Tool calls: %s. Reasoning: %s.", origin, calls, reasoning)
             if efforts := dialect.switches.efforts:
                 logger.info("Reasoning efforts: %s. Another is read as the nearest of these.", ", ".join(efforts))
+            _warn_of_faults(origin, dialect.fitter)
             markers |= self._turn_markers(origin, dialect)
         self.escaper = Escaper(vocabulary, () if options.special_tokens_in_messages else markers)
 
@@ -92,10 +93,6 @@ class ChatModel:
     def _turn_markers(self, origin: str, dialect: _Dialect) -> set[str]:
         """Some tokenizers do not call the tokens that open a turn special. This also tries the template out."""
         template = dialect.fitter.template
-        for name in template.unknown_filters:
-            _warn(f"the chat template in {origin} uses the unknown filter {name!r}")
-        if "tool_calls" in template.source and not dialect.fitter.sample_call:
-            _warn(f"the chat template in {origin} cannot write earlier tool calls, which go in as JSON text instead")
         try:
             text = template.render(_SMALL_TALK, [] if "tool_use" in origin else None, variables=self._options.variables)
         except ChatTemplateError as error:
@@ -183,6 +180,13 @@ class ChatModel:
 
 def _warn(fault: str) -> None:
     logger.warning("Chats may fail, since %s. Use --chat-template to replace it.", fault.rstrip("."))
+
+
+def _warn_of_faults(origin: str, fitter: Fitter) -> None:
+    for name in fitter.template.unknown_filters:
+        _warn(f"the chat template in {origin} uses the unknown filter {name!r}")
+    if "tool_calls" in fitter.template.source and not fitter.sample_call:
+        _warn(f"the chat template in {origin} cannot write earlier tool calls, which go in as JSON text instead")
 
 
 def _check_variables(variables: Mapping[str, Any], origin: str) -> None:
