@@ -283,8 +283,9 @@ def _dot(w_tile: tl.tensor, x_tile: tl.tensor, sums: tl.tensor) -> tl.tensor:
     elif w_tile.dtype.primitive_bitwidth > x_tile.dtype.primitive_bitwidth:
         # A float32 router. TF32 holds a 16-bit input exactly, and two pieces in it hold 21 bits of the weight.
         high = (w_tile.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-        sums = tl.dot(w_tile - high, x_tile.to(tl.float32).T, sums, input_precision="tf32")
-        sums = tl.dot(high, x_tile.to(tl.float32).T, sums, input_precision="tf32")
+        partial = tl.dot(w_tile - high, x_tile.to(tl.float32).T, input_precision="tf32")
+        # Added apart, since tensor cores cut their sums off, and that error would grow with K.
+        sums += tl.dot(high, x_tile.to(tl.float32).T, partial, input_precision="tf32")
     else:
         sums = tl.dot(w_tile, x_tile.T, sums, input_precision="ieee")
     return sums
