@@ -1,5 +1,7 @@
 """Speculation through the kernels and CUDA graphs, where rounding may change a token but hardly its logprob."""
 
+import json
+import shutil
 import warnings
 from dataclasses import replace
 
@@ -24,11 +26,23 @@ DENSE = str(CHECKPOINTS / "ct-dynamic-ignore")
 PINNED = {"speculate": 3, "fixed_drafts": True, "max_batch_size": 4, "max_total_tokens": 128}
 
 
+def with_all_experts(folder):
+    """Where two experts nearly tie, rounding chooses between them, and that does change a logprob."""
+    shutil.copytree(HYBRID, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["num_experts_per_tok"] = config["text_config"]["num_experts"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
 @pytest.mark.parametrize(("model", "drafter"), [(DENSE, "ngram"), (DENSE, DENSE), (HYBRID, "ngram"), (HYBRID, "mtp")])
-def test_accepted_tokens_have_the_logprobs_of_one_plain_pass_and_nothing_compiles_or_waits(monkeypatch, model, drafter):
+def test_accepted_tokens_have_the_logprobs_of_one_plain_pass_and_nothing_compiles_or_waits(
+    tmp_path, monkeypatch, model, drafter
+):
     import triton
 
-    engine = start_engine(EngineOptions(model, weight_only=True, drafter=drafter, **PINNED))
+    folder = with_all_experts(tmp_path) if model == HYBRID else model
+    engine = start_engine(EngineOptions(folder, weight_only=True, drafter=drafter, **PINNED))
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
     sampling = Sampling(temperature=1.0, raw_logprobs=True)
