@@ -112,6 +112,7 @@ def experts():
     for rows in (1, 64, 200):
         KernelDense(randn(257, 2048).to(BF16), None).multiply(randn(rows, 2048).to(BF16))
         logits = KernelDense(randn(128, 2688), None, BF16).multiply(randn(rows, 2688).to(BF16))
+    KernelDense(randn(96, 2688).to(BF16), None).multiply_beside(randn(1, 2688).to(BF16), logits)
     row_kernel.add(logits, logits, BF16)
     row_kernel.quantize_by_choice(x, Rounding("row", E4M3, 448.0, torch.ones(4, 1)), routing.experts.flatten())
     for product in (ExpertProduct.fp8(layer, 4, None, BF16), ExpertProduct.dense(stack.to(BF16), 4, "triton")):

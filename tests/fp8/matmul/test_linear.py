@@ -344,10 +344,13 @@ def test_the_inputs_gradient_is_that_of_the_real_weight_and_the_output_is_unchan
 
 
 @ON_GPU
-@pytest.mark.parametrize("inputs", [2688, 3712, 2064])
+@pytest.mark.parametrize(
+    ("scheme", "outputs", "inputs"),
+    [*(("dynamic", 2688, inputs) for inputs in (2688, 3712, 2064)), ("block", 2688, 3712), ("block", 34816, 1152)],
+)
 @pytest.mark.parametrize("rows", [1, 20])
-def test_a_sum_that_is_split_unevenly_is_whole(inputs, rows, device):
-    weight = fp8_quantize(randn(2688, inputs).to(device), granularity="row")
-    x = randn(rows, inputs, seed=1).to(device, torch.bfloat16)
+def test_a_sum_that_is_split_unevenly_is_whole(scheme, outputs, inputs, rows, device):
+    weight, layer = build(scheme, outputs, inputs, device, "triton")
+    x = uneven(rows, inputs, 2).to(device, torch.bfloat16)
 
-    assert relative_error(Fp8Linear(weight, backend="triton")(x), exact_product(x, weight, "dynamic")) < LIMIT
+    assert relative_error(layer(x), exact_product(x, weight, scheme)) < LIMIT

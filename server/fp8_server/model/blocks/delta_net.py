@@ -10,6 +10,7 @@ from fp8.ops.recurrent import recur
 from fp8.ops.recurrent.weights import Columns, RecurrentWeights
 from fp8_server.model.blocks.base import Block, Builder, Input
 from fp8_server.model.blocks.norms import RmsNorm
+from fp8_server.model.blocks.projection import multiply_together
 from fp8_server.model.blocks.state import RecurrentState, SlotKind, StepState
 from fp8_server.model.blocks.weights import Features, Linear, LinearGroup, Parameter, Role
 
@@ -93,8 +94,7 @@ class DeltaNetModule:
 
     def forward(self, x: Input, step: StepState) -> Product:
         for_steps, for_qkvz = x.for_both(self._steps, self._qkvz)
-        qkvz = self._qkvz.multiply(for_qkvz)
-        steps = self._steps.multiply(for_steps)
+        steps, qkvz = multiply_together(self._steps, for_steps, self._qkvz, for_qkvz)
         cache = step.caches[self._cache_name]
         batch = step.batches[SlotKind()]
         return self._output.multiply(recur(qkvz, steps, self._weights, self._norm, cache, batch, self._output.rounding))

@@ -15,7 +15,7 @@ from fp8.matmul.linear import BoundLinear
 from fp8.matmul.routing import Routing
 from fp8.numbers.hardware import hardware_of
 from fp8.numbers.product import Product
-from fp8.numbers.rounding import Activations, Rounding, real_values
+from fp8.numbers.rounding import Activations, KeptInput, Rounding, real_values
 from fp8.numbers.rows import finish, quantize, quantize_by_choice
 from fp8_loaders.weights import LinearWeights, SharedInput
 from fp8_server.model.blocks.collectives import Collectives
@@ -83,6 +83,9 @@ class KernelDense:
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         return self._matmul(x)
+
+    def multiply_beside(self, x: Activations, other: Product) -> Product:
+        return self._matmul(x, beside=other.starts_next_safely)
 
 
 class Quantized:
@@ -172,6 +175,17 @@ class AcrossRanks:
         placed = pad(own, (first, groups * per_group - first - own.shape[1]))
         largest = self._collectives.largest(placed.unflatten(1, (groups, per_group)).amax(2))
         return largest.repeat_interleave(per_group, 1)[:, first : first + own.shape[1]]
+
+
+def multiply_together(
+    narrow: Projection, for_narrow: Activations, wide: Projection, for_wide: Activations
+) -> tuple[Product, Product]:
+    """Two products of one input. A narrow one takes no time of its own where it can work beside the wide one."""
+    if isinstance(narrow, KernelDense) and isinstance(for_wide, ScaledTensor):
+        product = wide.multiply(KeptInput.of(for_wide, real_values(for_narrow)))
+        return narrow.multiply_beside(for_narrow, product), product
+    product = wide.multiply(for_wide)
+    return narrow.multiply(for_narrow), product
 
 
 def build_projection(group: Sequence[LinearWeights], execution: Execution, role: Role) -> Projection:
