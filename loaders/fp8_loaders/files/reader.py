@@ -94,11 +94,11 @@ def read_tensor(files: Folder, stored: StoredTensor) -> Tensor:
 
 def _pieces(transfer: Transfer) -> Iterator[_Piece]:
     stored = transfer.stored
-    step = PIECE_BYTES
+    unchanged = transfer.target.dtype == transfer.stored_dtype and not (transfer.columns or stored.column_stride)
+    step = PIECE_BYTES // 4 if unchanged else PIECE_BYTES  # A plain copy needs less of Python.
     if transfer.row_scales is not None or transfer.columns or stored.column_stride:
         row_bytes = stored.nbytes // stored.shape[0]
         step = max(1, step // row_bytes) * row_bytes
-    unchanged = transfer.target.dtype == transfer.stored_dtype and not (transfer.columns or stored.column_stride)
     target = transfer.target.view(-1).view(torch.uint8) if unchanged else None
     for start in range(0, stored.nbytes, step):
         stop = min(start + step, stored.nbytes)
