@@ -107,6 +107,8 @@ def test_a_key_that_nobody_knows_is_a_warning_and_one_that_is_switched_off_is_no
     [
         ("gemma2", "no block for soft-capped attention scores."),
         ("gpt_oss", "no block for attention sinks, nor for a clamped SwiGLU."),
+        ("hunyuan_v1_moe", "no block for query and key norms after RoPE."),
+        ("dots3_note", "no block for latent attention within a window."),
         ("jamba", "no block for Mamba-1."),
         ("llama4", "no block for attention within fixed chunks, nor for routing weights on the experts' inputs."),
         ("step3p7", "no block for a clamped SwiGLU."),

@@ -14,6 +14,8 @@ MISSING_BLOCKS = MappingProxyType(
         "attention sinks": r"gpt_oss|mimo_v2.*|add_\w+_attention_sink_bias",
         "compressed attention": r"compress_(rates|ratios)",
         "attention to selected blocks of tokens": r"index_topk_blocks",
+        "latent attention within a window": r"dots3_note(_text)?",
+        "query and key norms after RoPE": r"hunyuan(_v1_dense|_v1_moe)?",
         "soft-capped attention scores": r"attn_logit_softcapping",
         "ALiBi": r"alibi|bloom|mpt",
         "an encoder": r"is_encoder_decoder",
