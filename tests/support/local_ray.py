@@ -44,7 +44,8 @@ class LocalRay(Server):
         def answers():
             time.sleep(0.2)  # Leaves the cores to Ray.
             assert self.process.poll() is None and "Traceback" not in self.log, self.log
-            return self.accepts_connections() and self.request("/health").status == 200
+            with contextlib.suppress(ConnectionError):  # While Ray starts, its port may take a connection and drop it.
+                return self.request("/health").status == 200
 
         wait_until(answers, "a replica answers")
         return self
