@@ -1,7 +1,5 @@
 """Speculation through the kernels and CUDA graphs, where rounding may change a token but hardly its logprob."""
 
-import json
-import shutil
 import warnings
 from dataclasses import replace
 
@@ -12,7 +10,7 @@ from safetensors.torch import load_file
 import heads
 from checkpoints import CHECKPOINTS, relative_error
 from drafting import run
-from exports import draft_of
+from exports import Draft, draft_of
 from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.run.speculation.speculator import _Round
@@ -28,11 +26,10 @@ PINNED = {"speculate": 3, "fixed_drafts": True, "max_batch_size": 4, "max_total_
 
 def with_all_experts(folder):
     """Where two experts nearly tie, rounding chooses between them, and that does change a logprob."""
-    shutil.copytree(HYBRID, folder, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text())
-    config["text_config"]["num_experts_per_tok"] = config["text_config"]["num_experts"]
-    (folder / "config.json").write_text(json.dumps(config))
-    return str(folder)
+    draft = Draft(HYBRID)
+    config = draft.config["text_config"]
+    config["num_experts_per_tok"] = config["num_experts"]
+    return str(draft.save(folder))
 
 
 @pytest.mark.parametrize(("model", "drafter"), [(DENSE, "ngram"), (DENSE, DENSE), (HYBRID, "ngram"), (HYBRID, "mtp")])
