@@ -171,6 +171,12 @@ if __name__ == "__main__":
 
     serve.launch.process.load_engine = scripted.ScriptedEngine
     set_up.Settings = partial(set_up.Settings, **json.loads(os.environ.get("SCRIPTED_SETTINGS", "{}")))
+    if planned := os.environ.get("SCRIPTED_SIGNAL"):  # Such as `dropped 15`, once the engine has been launched.
+        import signalled
+        from fp8_server.api.http import server
+
+        moment, number = planned.split()
+        server.prepare_process = partial(getattr(signalled, moment), int(number))
     if sys.argv[1] == "launcher":
         del sys.argv[1]
         main.launcher()

@@ -1,16 +1,12 @@
 """`fp8-server quantize`."""
 
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from fp8_loaders.errors import printable
-from fp8_server.cli import flags, logs
+from fp8_server.cli import flags, logs, signals
 from fp8_server.cli.evaluate import OVER_THE_LIMIT
 from fp8_server.cli.progress import progress_bars
 
@@ -75,7 +71,7 @@ def quantize(
         **model_options,
     )
     try:
-        with _unwinding_when_terminated(), progress_bars() as track:
+        with progress_bars() as bars, signals.unwinding(bars) as track:
             written = quantize_checkpoint(options, track)
     except LimitNotMetError as error:
         typer.echo(str(error), err=True)
@@ -86,13 +82,3 @@ def quantize(
     )
     if written.choice:
         typer.echo(describe(written.choice))
-
-
-@contextmanager
-def _unwinding_when_terminated() -> Iterator[None]:
-    """SIGTERM would otherwise end the process at once, and leave the unfinished shards on the disk."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -3,15 +3,13 @@
 import inspect
 import logging
 import os
-import signal
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from fp8_server.cli import flags
+from fp8_server.cli import flags, signals
 from fp8_server.cli.serving.listener import bind, listening_address
 from fp8_server.cli.serving.set_up import logging_set_up, read_flags
 from fp8_server.engine.workers import launch
@@ -24,21 +22,19 @@ LAUNCHER = "text-generation-launcher"
 @flags.takes(inspect.signature(read_flags).parameters.values())
 def serve(context: typer.Context, **values: Any) -> None:
     """Serve a model over HTTP: `serve MODEL` as vLLM does, or `serve --model-id MODEL` as TGI does."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # While loading there is nothing to drain.
-    logging_set_up(values["json_output"])()  # First, so that a bad flag is reported in the format asked for.
-    set_up = read_flags(context, **values)
-    set_up.set_up_logging()
-    for note in set_up.notes:
-        logger.info(note)
-    options = set_up.options
-    ensure_writable_kernel_cache()
-    if options.rendezvous and options.rendezvous.rank:
-        launch.run_follower(options)
-    address = listening_address(set_up.hostname, as_launcher=context.info_name == LAUNCHER)
-    with (
-        bind(address, set_up.port) as listener,
-        launch.engine_processes(options, set_up.local_ranks, set_up.set_up_logging) as engine,
-    ):
+    with signals.exiting_at_once() as stack:  # While loading there is nothing to drain.
+        logging_set_up(values["json_output"])()  # First, so that a bad flag is reported in the format asked for.
+        set_up = read_flags(context, **values)
+        set_up.set_up_logging()
+        for note in set_up.notes:
+            logger.info(note)
+        options = set_up.options
+        ensure_writable_kernel_cache()
+        if options.rendezvous and options.rendezvous.rank:
+            launch.run_follower(options)
+        address = listening_address(set_up.hostname, as_launcher=context.info_name == LAUNCHER)
+        listener = stack.enter_context(bind(address, set_up.port))
+        engine = stack.enter_context(launch.engine_processes(options, set_up.local_ranks, set_up.set_up_logging))
         # Only now, so that FastAPI is imported while the engine imports torch.
         from fp8_server.api.http import server
         from fp8_server.api.protocols import ROUTES

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import signalled
 from checkpoints import CHECKPOINTS, FULL_LIMIT, NAMES, expected, relative_error
 from exports import ATTENTION, OUT, Draft, K, Q, draft_of, random_model
 from fp8.numbers.compensation import Compensation
@@ -289,6 +290,23 @@ def test_sigterm_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "quantize_searching", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
 
     assert command("quantize", BASE, tmp_path / "out", "--scheme", "dynamic").exit_code == 143
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("moment", [signalled.wrapped, signalled.dropped])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stop_holds_whatever_the_interrupted_code_does_with_errors(tmp_path, monkeypatch, moment, number):
+    search, pending = stream.quantize_searching, [number]
+
+    def interrupted_once(*arguments):
+        if pending:
+            moment(pending.pop())
+        return search(*arguments)
+
+    monkeypatch.setattr(stream, "quantize_searching", interrupted_once)
+
+    assert command("quantize", BASE, tmp_path / "out", "--scheme", "dynamic").exit_code == 128 + number
     assert not list(tmp_path.iterdir())
 
 

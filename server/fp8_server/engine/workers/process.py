@@ -221,7 +221,10 @@ def _main(descriptor: int) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.set_inheritable(descriptor, False)  # Or a child of ours would hide our death.
     channel = Channel[Reply, Any](socket.socket(fileno=descriptor))
-    (start,) = channel.wait()
+    try:
+        (start,) = channel.wait()
+    except EOFError:  # The parent was stopped just as it launched us.
+        exit_now(1)
     start.set_up_logging()
     from fp8_server.engine.run.grammar import enlarge_thread_stacks  # Brings numpy, so not before the child is spawned.
 

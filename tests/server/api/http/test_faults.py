@@ -236,3 +236,16 @@ def test_while_loading_the_port_is_shut_and_the_engine_follows_its_parent(launch
     assert server.exit_status() == status
     wait_until(lambda: has_ended(engine), "the engine has ended")
     assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("moment", ["wrapped", "dropped"])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_stop_while_loading_holds_whatever_the_interrupted_code_does_with_errors(
+    launch_scripted, moment, number, status
+):
+    server = launch_scripted(env={"SCRIPTED_SIGNAL": f"{moment} {number:d}"})
+
+    wait_until(lambda: server.process.poll() is not None or "Serving" in server.log, "the server stops or serves")
+
+    assert server.process.poll() == status
+    assert "Traceback" not in server.log
