@@ -14,6 +14,8 @@ from fp8_server.engine.options import EngineOptions
 
 # A pipeline can tell this from an error, which is 1, and from wrong usage, which is 2.
 OVER_THE_LIMIT = 3
+WINDOW = 512
+TOKENS = 8192
 
 
 @flags.takes(flags.engine_flags(*flags.MODEL, "fp8_attention"))
@@ -24,8 +26,10 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every layer and scale.")] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also draw the report.")] = None,
     max_kl: Annotated[float | None, typer.Option(metavar="X", help="Exit with 3 if the mean KL is above X.")] = None,
-    window: Annotated[int, typer.Option(min=2, metavar="N", help="The most tokens that are read as one text.")] = 512,
-    max_tokens: Annotated[int, typer.Option(min=2, metavar="N", help="The most tokens of the file to use.")] = 8192,
+    window: Annotated[
+        int, typer.Option(min=2, metavar="N", help="The most tokens that are read as one text.")
+    ] = WINDOW,
+    max_tokens: Annotated[int, typer.Option(min=2, metavar="N", help="The most tokens of the file to use.")] = TOKENS,
     reference_revision: Annotated[str | None, typer.Option(metavar="REF", help="The reference's revision.")] = None,
     **model_options: Any,
 ) -> None:

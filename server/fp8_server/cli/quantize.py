@@ -7,7 +7,7 @@ import typer
 
 from fp8_loaders.errors import printable
 from fp8_server.cli import flags, logs, signals
-from fp8_server.cli.evaluate import OVER_THE_LIMIT
+from fp8_server.cli.evaluate import OVER_THE_LIMIT, TOKENS, WINDOW
 from fp8_server.cli.progress import progress_bars
 
 
@@ -37,10 +37,11 @@ def quantize(
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="The text that --max-kl is measured on.")] = None,
     window: Annotated[
         int,
-        typer.Option(min=2, metavar="N", help="The most tokens read as one text. Unless given, 512 of --text."),
+        typer.Option(min=2, metavar="N", help=f"The most tokens read as one text. Unless given, {WINDOW} of --text."),
     ] = 2048,
     max_tokens: Annotated[
-        int, typer.Option(min=2, metavar="N", help="The most tokens of a file to use. Unless given, 8192 of --text.")
+        int,
+        typer.Option(min=2, metavar="N", help=f"The most tokens of a file to use. Unless given, {TOKENS} of --text."),
     ] = 32768,
     shard_size: Annotated[int, typer.Option(min=1, metavar="MB", help="A weight file is held in memory whole.")] = 1000,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint in the folder.")] = False,
@@ -55,8 +56,8 @@ def quantize(
     from fp8_server.quality.windows import TextSample
 
     # By default --text is read as `evaluate` reads it, so that both print the same KL.
-    text_window = 512 if flags.source_of(context, "window") == "DEFAULT" else window
-    text_tokens = 8192 if flags.source_of(context, "max_tokens") == "DEFAULT" else max_tokens
+    text_window = WINDOW if flags.source_of(context, "window") == "DEFAULT" else window
+    text_tokens = TOKENS if flags.source_of(context, "max_tokens") == "DEFAULT" else max_tokens
     options = QuantizeOptions(
         model,
         out,
