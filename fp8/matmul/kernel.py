@@ -12,11 +12,7 @@ from fp8.matmul.expert_tiles import Groups, find_tile, groups_of
 from fp8.matmul.routing import Routing
 from fp8.matmul.tiling import launch_settings
 from fp8.numbers.kernels.codes import as_argument, widen
-from fp8.numbers.kernels.launch import (
-    await_inputs,
-    power_of_two_above,
-    release_next_kernel,
-)
+from fp8.numbers.kernels.launch import await_inputs, power_of_two_above, release_next_kernel
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, KeptInput
 from fp8.numbers.scaled_tensor import ScaledTensor

@@ -1,4 +1,4 @@
-"""A signal that is handled at a bad moment, which by chance happens to about one in 200 during an import."""
+"""A signal that is handled at a bad moment, as can happen during any import."""
 
 import signal
 import weakref
