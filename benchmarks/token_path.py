@@ -67,7 +67,7 @@ class PacedEngine:
         count = self._alternatives[request_id]
         ids = self._random.choices(self._ids, k=1 + (count or 0))
         chosen, *rivals = [(each, -self._random.random()) for each in ids]
-        logprobs = None if count is None else Logprobs(chosen[1], rivals)
+        logprobs = None if count is None else Logprobs.of(chosen[1], rivals)
         return Token(request_id, chosen[0], FinishReason.LENGTH if is_last else None, logprobs)
 
     def close(self) -> None:

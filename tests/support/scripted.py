@@ -159,7 +159,7 @@ def _logprobs(request, token_id, count):
     best = -(1 + request.sampling.seed % 7) / 8
     ruled_out = request.sampling.top_k or math.inf
     rivals = [(token_id + rank) % 256 if rank else token_id for rank in range(count)]
-    return Logprobs(
+    return Logprobs.of(
         best, [(rival, best - rank if rank < ruled_out else -math.inf) for rank, rival in enumerate(rivals)]
     )
 

@@ -1,8 +1,12 @@
 """What goes into an engine and what comes out: plain data that can cross a process boundary."""
 
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+_PAIR_BYTES = 8  # In `Logprobs.packed_top`.
 
 
 class FinishReason(StrEnum):
@@ -73,11 +77,29 @@ class Request:
 
 
 class Logprobs(NamedTuple):
-    """A token's log-probability, and the likeliest (token, log-probability) pairs at its position, best first."""
+    """A token's log-probability, and the likeliest tokens at its position with theirs, best first."""
 
     chosen: float
-    top: list[tuple[int, float]]
+    # An int32 id and a float32 log-probability for each. A step's thousands of pairs would be slow to make and pickle.
+    packed_top: bytes
     rank: int = 1  # One more than the number of tokens that are likelier than the chosen one.
+
+    @classmethod
+    def of(cls, chosen: float, top: Iterable[tuple[int, float]]) -> Self:
+        return cls(chosen, b"".join(struct.pack("if", *pair) for pair in top))
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(struct.iter_unpack("if", self.packed_top))
+
+    @property
+    def top_count(self) -> int:
+        return len(self.packed_top) // _PAIR_BYTES
+
+    def top_columns(self) -> tuple[tuple[int, ...], tuple[float, ...]]:
+        """The ids of `top`, and their log-probabilities."""
+        flat = struct.unpack("if" * self.top_count, self.packed_top)
+        return flat[::2], flat[1::2]
 
 
 class Token(NamedTuple):

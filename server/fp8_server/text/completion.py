@@ -1,6 +1,6 @@
 """What `LLM` returns for one prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,6 +49,11 @@ def completion_of(choice: Choice, deltas: Sequence[Delta]) -> Completion:
         str(deltas[-1].finish_reason),
         text_of(parts, Kind.REASONING),
         tuple(Call(new_call_id(), part.name, part.arguments(), part.text) for part in parts if part.name),
-        None if job.logprobs is None else [delta.token for delta in deltas if delta.token],
-        None if job.prompt_logprobs is None else choice.scored_prompt(),
+        None if job.logprobs is None else _listed(delta.token for delta in deltas if delta.token),
+        None if job.prompt_logprobs is None else _listed(choice.scored_prompt()),
     )
+
+
+def _listed(tokens: Iterable[Scored]) -> list[Scored]:
+    """As plain data, which a caller can compare, print and pickle."""
+    return [token if token.logprob is None else token._replace(top=list(token.top)) for token in tokens]

@@ -31,6 +31,11 @@ class Detokenizer:
         self._context = len(context)  # Tokens of the window that are done with.
         self._shown = len(text)  # Characters of the window that are out.
 
+    @property
+    def is_context_free(self) -> bool:
+        """Whether any next token's text is the one that it has alone."""
+        return self._text_alone is not None and not self._window
+
     def push(self, token_id: int) -> str:
         """The text that this token adds: none for a special token, or for one that ends inside a character."""
         window = self._window

@@ -1,9 +1,10 @@
 """A checkpoint's tokenizer, and which of its tokens are never shown as text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from tokenizers import decoders
 
@@ -25,13 +26,12 @@ class Vocabulary:
         self.added = {token.content: token_id for token_id, token in added.items()}
         self.specials = {token_id: token.content for token_id, token in added.items() if token.special}
         self._is_byte_level = "ByteLevel" in repr(self.tokenizer.decoder)
-        # Both run for every token, and hold at most one entry for each id.
-        self._text_alone = cache(lambda token_id: self.tokenizer.decode([token_id]))
-        self.bytes_as_json = cache(lambda token_id: f"[{','.join(map(str, self.bytes_of(token_id)))}]")
+        # It runs for every token, and holds at most one entry for each id.
+        self.text_alone = cache(lambda token_id: self.tokenizer.decode([token_id]))
 
     def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
         ignores_context = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
-        return Detokenizer(self.tokenizer, prompt_ids, self._text_alone if ignores_context else None)
+        return Detokenizer(self.tokenizer, prompt_ids, self.text_alone if ignores_context else None)
 
     def mark_special(self, token_ids: Sequence[int]) -> None:
         self.specials |= {token_id: self.tokenizer.id_to_token(token_id) or "" for token_id in token_ids}
@@ -64,15 +64,41 @@ class Vocabulary:
     def score(self, detokenizer: Detokenizer, token_id: int, logprobs: Logprobs | None) -> Scored:
         """Name a token and its rivals, and move the detokenizer past it."""
         specials = self.specials
-        peek = detokenizer.peek
+        top: Sequence[Scored] = ()
+        if logprobs and logprobs.packed_top:
+            top = Rivals(logprobs, self) if detokenizer.is_context_free else self.named(logprobs, detokenizer.peek)
+        is_special = token_id in specials
+        text = specials[token_id] if is_special else detokenizer.push(token_id)
+        if logprobs is None:
+            return Scored(token_id, text, None, is_special)
+        return tuple.__new__(Scored, (token_id, text, logprobs.chosen, is_special, top, logprobs.rank))
+
+    def named(self, logprobs: Logprobs, text_of: Callable[[int], str]) -> list[Scored]:
+        """The alternatives with their texts."""
+        specials = self.specials
         new = tuple.__new__  # A named tuple's own constructor is written in Python, and takes twice as long.
-        top = [
+        return [
             Scored(rival, specials[rival], value, True)
             if rival in specials
-            else new(Scored, (rival, peek(rival), value, False, (), 1))
-            for rival, value in (logprobs.top if logprobs else ())
+            else new(Scored, (rival, text_of(rival), value, False, (), 1))
+            for rival, value in logprobs.top
         ]
-        text = specials[token_id] if token_id in specials else detokenizer.push(token_id)
-        if logprobs is None:
-            return Scored(token_id, text, None, token_id in specials)
-        return Scored(token_id, text, logprobs.chosen, token_id in specials, top, logprobs.rank)
+
+
+class Rivals(Sequence[Scored]):
+    """Alternatives whose texts depend on their ids alone, named only when read. A chat's stream needs just the ids."""
+
+    __slots__ = ("_vocabulary", "logprobs")
+
+    def __init__(self, logprobs: Logprobs, vocabulary: Vocabulary) -> None:
+        self.logprobs = logprobs
+        self._vocabulary = vocabulary
+
+    def __iter__(self) -> Iterator[Scored]:
+        return iter(self._vocabulary.named(self.logprobs, self._vocabulary.text_alone))
+
+    def __getitem__(self, index: Any) -> Any:
+        return [*self][index]
+
+    def __len__(self) -> int:
+        return self.logprobs.top_count

@@ -15,6 +15,7 @@ from fp8_server.api.http.bodies import Body, BodyNotes, parse_body, read_bytes
 from fp8_server.api.http.control import Control
 from fp8_server.api.http.dispatcher import Dispatcher
 from fp8_server.api.http.errors import ApiError, ContextError, invalid, overloaded
+from fp8_server.api.http.logprobs import LogprobWriter
 from fp8_server.api.http.metrics import Metrics
 from fp8_server.api.http.records import RequestRecord, current_request
 from fp8_server.api.http.settings import Settings, installed_version
@@ -50,6 +51,7 @@ class Service:
             )
         self.vocabulary = vocabulary
         vocabulary.mark_special(info.eos_token_ids)
+        self.logprob_writer = LogprobWriter(vocabulary)
         self.chat = ChatModel(info.folder, vocabulary, _chat_options(settings))
         checkpoint = info.folder if settings.conventions.checkpoint_sampling else None
         self.defaults = read_defaults(

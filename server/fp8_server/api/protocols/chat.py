@@ -10,7 +10,7 @@ from pydantic import Field
 from fp8_server.api.http.dispatcher import Generation
 from fp8_server.api.http.exchange import GenerationRoute, to_json
 from fp8_server.api.http.service import Service
-from fp8_server.api.protocols.openai import OpenAiBody, OpenAiTranslation, logprob_entry, logprob_entry_json
+from fp8_server.api.protocols.openai import OpenAiBody, OpenAiTranslation, logprob_entry
 from fp8_server.text.events import Delta, Kind, Part, Scored, joined_parts, text_of
 from fp8_server.text.fields.prompts import ChatFields
 from fp8_server.text.jobs import Choice, Job
@@ -85,7 +85,7 @@ class Chat(OpenAiTranslation):
             message = to_json(self._message(choice, joined_parts([delta])))
         else:
             message = f'{{"content":{json_string(delta.text)}}}'
-        entry = "" if token.special else logprob_entry_json(token, self.service.vocabulary)
+        entry = "" if token.special else self.service.logprob_writer.entry(token)
         return (
             f'{self.chunk_start}{{"index":{delta.choice},"delta":{message},'
             f'"logprobs":{{"content":[{entry}]}},"finish_reason":null}}]}}\n\n'

@@ -5,7 +5,6 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from json.encoder import encode_basestring_ascii as json_string
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -14,6 +13,7 @@ from fp8_server.api.http.bodies import Body
 from fp8_server.api.http.dispatcher import Generation
 from fp8_server.api.http.errors import ApiError, ContextError, Refusal, invalid
 from fp8_server.api.http.exchange import Translation, event, to_json
+from fp8_server.api.http.logprobs import IMPOSSIBLE
 from fp8_server.api.http.service import Service
 from fp8_server.api.protocols.jobs import JobMaker
 from fp8_server.api.protocols.tgi import Adapter
@@ -46,7 +46,6 @@ _FINISH_REASONS = {
 }
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 424: "server_error", 429: "rate_limit_error"}
 _ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
-_IMPOSSIBLE = -9999.0  # OpenAI's logprob for a token that cannot be chosen; clients compare these numbers.
 _DONE = "data: [DONE]\n\n"
 
 
@@ -191,7 +190,7 @@ class OpenAiTranslation(Translation):
 
 
 def logprob_of(token: Scored) -> float | None:
-    return token.logprob if token.logprob is None or math.isfinite(token.logprob) else _IMPOSSIBLE
+    return token.logprob if token.logprob is None or math.isfinite(token.logprob) else IMPOSSIBLE
 
 
 def logprob_entry(token: Scored, vocabulary: Vocabulary, label: Callable[[Scored], str]) -> dict[str, Any]:
@@ -201,16 +200,6 @@ def logprob_entry(token: Scored, vocabulary: Vocabulary, label: Callable[[Scored
         for each in (token, *token.top)
     )
     return chosen | {"top_logprobs": rivals}
-
-
-def logprob_entry_json(token: Scored, vocabulary: Vocabulary) -> str:
-    """The same as JSON text, several times quicker, for a token that has a logprob and is labelled with its text."""
-    listed = vocabulary.bytes_as_json
-    chosen, *rivals = [
-        f'{{"token":{json_string(each.text)},"logprob":{logprob_of(each)!r},"bytes":{listed(each.id)}}}'
-        for each in (token, *token.top)
-    ]
-    return f'{chosen[:-1]},"top_logprobs":[{",".join(rivals)}]}}'
 
 
 def _ranked(token: Scored, count: int) -> dict[int, dict[str, Any]]:

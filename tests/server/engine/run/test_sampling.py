@@ -117,7 +117,8 @@ def test_logprobs_are_the_log_softmax_of_the_raw_or_the_processed_scores(ops, vo
     assert list(results) == [0, 2, 3, 4, 5]
     wanted = original.double()
     wanted[2] = warped(original[2].masked_fill(torch.tensor(~allowed), -torch.inf), cutting)
-    for row, (chosen, top, rank) in results.items():
+    for row, result in results.items():
+        chosen, top, rank = result.chosen, result.top, result.rank
         exact = wanted[row].log_softmax(0)
         ids, values = [token for token, _ in top], [value for _, value in top]
         assert chosen == pytest.approx(exact[tokens[row]].item(), abs=1e-5)  # float32 sums.

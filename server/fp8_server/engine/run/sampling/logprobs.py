@@ -14,14 +14,13 @@ class PendingLogprobs:
 
     def read(self) -> dict[int, Logprobs]:
         """For each row that asked."""
-        asking = [row for row, count in enumerate(self._alternatives) if count is not None]
-        table = self._table.numpy()[asking]
-        ids, values = np.hsplit(table[:, 2:], 2)
-        # Flat lists are quicker to make than a list for each row.
-        pairs = list(zip(ids.ravel().tolist(), values.view(np.float32).ravel().tolist(), strict=True))
-        most = ids.shape[1]
-        columns = zip(asking, table[:, 0].view(np.float32).tolist(), table[:, 1].tolist(), strict=True)
+        table = self._table.numpy()
+        pairs = np.stack(np.hsplit(table[:, 2:], 2), axis=2)  # [rows, most, 2]
+        chosen = table[:, 0].view(np.float32).tolist()
+        ranks = table[:, 1].tolist()
+        new = tuple.__new__  # A named tuple's own constructor is written in Python.
         return {
-            row: Logprobs(chosen, pairs[index * most : (index + 1) * most][: self._alternatives[row]], rank)
-            for index, (row, chosen, rank) in enumerate(columns)
+            row: new(Logprobs, (chosen[row], pairs[row, :count].tobytes(), ranks[row]))
+            for row, count in enumerate(self._alternatives)
+            if count is not None
         }
