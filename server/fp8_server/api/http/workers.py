@@ -4,7 +4,7 @@ import asyncio
 import bisect
 import contextvars
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -15,6 +15,10 @@ _LANE_LIMITS = (16 * 1024, 512 * 1024)  # Bytes of a body: a short chat, an agen
 _SHORT_PLACES_PER_WORKER = 16
 _PATIENCE_SECONDS = 0.1
 _MAX_OVERDUE = 32
+# The smallest work takes a fraction of a millisecond and needs the interpreter, so the event loop loses little by
+# standing still for it. A burst's first request then reaches the engine before its last one is parsed.
+_TINY_BYTES = 2048
+_STANDSTILL_SECONDS = 0.002
 
 
 class Workers:
@@ -33,7 +37,10 @@ class Workers:
         lane = self._lanes[bisect.bisect_left(_LANE_LIMITS, body_bytes)]
         async with lane:
             context = contextvars.copy_context()  # The work may ask which request it is for.
-            result = asyncio.get_running_loop().run_in_executor(self._threads, context.run, work)
+            running = self._threads.submit(context.run, work)
+            if body_bytes <= _TINY_BYTES and wait([running], _STANDSTILL_SECONDS).done:
+                return running.result()
+            result = asyncio.wrap_future(running)
             # A small request can be slow too, in a template or a schema. It then steps aside and lets others pass.
             # The largest may not, since each takes a great deal of memory to tokenize.
             if lane is not self._lanes[-1]:

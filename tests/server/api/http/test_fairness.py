@@ -154,6 +154,23 @@ def test_small_work_passes_work_that_does_not_end_whatever_its_size(blocked_byte
     asyncio.run(run())
 
 
+@pytest.mark.parametrize(("body_bytes", "others_ran"), [(100, False), (10_000, True)])
+def test_only_the_smallest_work_is_finished_before_other_tasks_have_a_turn(monkeypatch, body_bytes, others_ran):
+    monkeypatch.setattr("fp8_server.api.http.workers._STANDSTILL_SECONDS", PATIENCE)  # However busy the machine is.
+
+    async def run():
+        workers = Workers(2)
+        others = []
+        asyncio.get_running_loop().call_soon(others.append, None)
+        assert await workers.run(body_bytes, lambda: "answer") == "answer"
+        assert bool(others) == others_ran
+        with pytest.raises(ZeroDivisionError):
+            await workers.run(body_bytes, lambda: 1 / 0)
+        workers.close()
+
+    asyncio.run(run())
+
+
 def test_a_backlog_comes_out_in_order_and_other_tasks_run_between_its_pieces():
     async def run():
         generation = Generation()
