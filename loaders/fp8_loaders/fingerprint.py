@@ -18,13 +18,18 @@ def fingerprint(plan: LoadPlan, weights: LoadedWeights) -> str:
     """It tells accidents apart, and is no defence against forgery: the device adds up runs of bytes for the hash."""
     digest = hashlib.sha256(json.dumps(plan.checkpoint.config, sort_keys=True).encode())
     digest.update(repr([product.scheme for product in plan.products()]).encode())
-    for tensor in _tensors(weights):
-        raw = tensor.reshape(-1).view(torch.uint8)
-        whole = len(raw) - len(raw) % _RUN_BYTES
-        if whole:
-            digest.update(raw[:whole].view(torch.int64).view(-1, _RUN_BYTES // 8).sum(1).cpu().numpy().data)
-        digest.update(raw[whole:].cpu().numpy().data)
+    # All sums are launched before the first is waited for.
+    for piece in [piece for tensor in _tensors(weights) for piece in _digested(tensor) if len(piece)]:
+        digest.update(piece.cpu().numpy().data)
     return digest.hexdigest()
+
+
+def _digested(tensor: Tensor) -> Iterator[Tensor]:
+    raw = tensor.reshape(-1).view(torch.uint8)
+    whole = len(raw) - len(raw) % _RUN_BYTES
+    if whole:
+        yield raw[:whole].view(torch.int64).view(-1, _RUN_BYTES // 8).sum(1)
+    yield raw[whole:]
 
 
 def _tensors(weights: LoadedWeights) -> Iterator[Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fp8 import ScaledTensor
 from fp8_loaders.errors import CheckpointError
 from fp8_loaders.files.reader import Transfer, read_into
-from fp8_loaders.files.values import holds_nan, nan_error
+from fp8_loaders.files.values import holds_nan, load_reductions, nan_error
 from fp8_loaders.memory import format_bytes, free_bytes
 from fp8_loaders.plan.fusion import ProductPlan
 from fp8_loaders.plan.load_plan import LoadPlan
@@ -76,12 +76,12 @@ def _stream(
     transfers = [Transfer(plan.tensors[name], tensor) for name, tensor in tensors.items()]
     for product, linear in allocated.items():
         transfers += _transfers(product, linear)
-    read_into(plan.checkpoint.files, transfers, device)
+    read_into(plan.checkpoint.files, transfers, device, meanwhile=lambda: load_reductions(device))
     plan.checkpoint.files.require_unchanged()
     # Whole products first, since there are a hundred times fewer of those than of experts. Embeddings are left out:
     # a bad row that training never touched harms only the requests that hold its token.
     vectors = [tensor for tensor in tensors.values() if tensor.ndim != 2]
-    if any(map(holds_nan, chain(vectors, *map(_values, allocated.values())))):
+    if holds_nan(*vectors, *chain(*map(_values, allocated.values()))):
         raise nan_error(*(transfer.stored.name for transfer in transfers if holds_nan(transfer.target)))
 
 

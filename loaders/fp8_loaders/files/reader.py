@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
@@ -55,7 +55,9 @@ class _Piece:
         return slice(self.start * stored.shape[0] // stored.nbytes, self.stop * stored.shape[0] // stored.nbytes)
 
 
-def read_into(folder: Folder, transfers: Sequence[Transfer], device: torch.device) -> None:
+def read_into(
+    folder: Folder, transfers: Sequence[Transfer], device: torch.device, meanwhile: Callable[[], object] = lambda: None
+) -> None:
     in_file_order = sorted(transfers, key=lambda transfer: (transfer.stored.file, transfer.stored.offset))
     pieces = [piece for transfer in in_file_order for piece in _pieces(transfer)]
     if not pieces:
@@ -71,6 +73,7 @@ def read_into(folder: Folder, transfers: Sequence[Transfer], device: torch.devic
         pool = stack.enter_context(ThreadPoolExecutor(threads))
         workers = [pool.submit(_read_pieces, files, queue, buffer_bytes, device, converting) for _ in range(threads)]
         try:
+            meanwhile()
             for worker in workers:
                 worker.result()
         finally:
@@ -95,7 +98,7 @@ def read_tensor(files: Folder, stored: StoredTensor) -> Tensor:
 def _pieces(transfer: Transfer) -> Iterator[_Piece]:
     stored = transfer.stored
     unchanged = transfer.target.dtype == transfer.stored_dtype and not (transfer.columns or stored.column_stride)
-    step = PIECE_BYTES // 4 if unchanged else PIECE_BYTES  # A plain copy needs less of Python.
+    step = PIECE_BYTES // 2 if unchanged else PIECE_BYTES  # A plain copy needs less of Python.
     if transfer.row_scales is not None or transfer.columns or stored.column_stride:
         row_bytes = stored.nbytes // stored.shape[0]
         step = max(1, step // row_bytes) * row_bytes
