@@ -121,8 +121,12 @@ def _matmul_kernel(
     w_rows = w + safe_n.to(tl.int64) * K + split * SHARE
     x_rows = x + safe_m.to(tl.int64) * K + split * SHARE
     # The weight's scales are stored by rows and the input's by columns.
-    if W_BLOCK_ROWS > 0:
-        w_scale += safe_n // W_BLOCK_ROWS * ((K + W_BLOCK_COLS - 1) // W_BLOCK_COLS if W_BLOCK_COLS > 0 else 1)
+    SCALES_IN_ROW: tl.constexpr = (K + W_BLOCK_COLS - 1) // W_BLOCK_COLS if W_BLOCK_COLS > 0 else 1
+    if W_BLOCK_ROWS > 0 and W_BLOCK_COLS > 0 and W_BLOCK_ROWS % TILE_N == 0 and N % TILE_N == 0:
+        # The whole tile shares each scale. A load for each of its rows would slow the loop by a twentieth.
+        w_scale += (tl.program_id(1) * TILE_N + (expert * N if GROUPED else 0)) // W_BLOCK_ROWS * SCALES_IN_ROW
+    elif W_BLOCK_ROWS > 0:
+        w_scale += safe_n // W_BLOCK_ROWS * SCALES_IN_ROW
     else:
         w_scale += tl.zeros_like(n)
     w_factors = tl.load(w_scale)
@@ -143,9 +147,11 @@ def _matmul_kernel(
         early_x = [tl.load(x_rows[:, None] + (at + k)[None, :], exists[:, None], 0.0) for at in (0, STEP)]
 
     sums = tl.zeros((TILE_N, TILE_M), tl.float32)
-    for done in tl.range(PRELOAD, SHARE, STEP, num_stages=STAGES, loop_unroll_factor=UNROLLED):
+    WHOLE_TILES: tl.constexpr = K % STEP == 0 and STEP == TILE_K
+    end = tl.minimum(K - split * SHARE, SHARE) if WHOLE_TILES and SHARE * SPLITS != K else SHARE
+    for done in tl.range(PRELOAD, end, STEP, num_stages=STAGES, loop_unroll_factor=UNROLLED):
         start = split * SHARE + done
-        if SHARE * SPLITS == K and STEP == TILE_K:
+        if WHOLE_TILES:
             w_tile = tl.load(w_rows[:, None] + (done + k)[None, :], eviction_policy="evict_first")
             x_tile = tl.load(x_rows[:, None] + (done + k)[None, :], exists[:, None], 0.0, cache_modifier=X_CACHE)
         else:
@@ -199,12 +205,14 @@ def _add_tile(
 ) -> tl.tensor:
     """Applies the scales that change along K, for tiles that begin at column `start`."""
     if W_BLOCK_COLS > 0 or X_BLOCK_COLS > 0:
-        partial = _dot(w_tile, x_tile, tl.zeros_like(sums))
+        factors = 1.0
         if W_BLOCK_COLS > 0:
-            partial *= tl.load(w_scale + start // W_BLOCK_COLS)[:, None]
+            factors = tl.load(w_scale + start // W_BLOCK_COLS)
+            if len(factors.shape) > 0:
+                factors = factors[:, None]
         if X_BLOCK_COLS > 0:
-            partial *= tl.load(x_scale + start // X_BLOCK_COLS * tl.cdiv(rows, X_BLOCK_ROWS))[None, :]
-        sums += partial
+            factors *= tl.load(x_scale + start // X_BLOCK_COLS * tl.cdiv(rows, X_BLOCK_ROWS))[None, :]
+        sums += tl.dot(w_tile, x_tile.T, input_precision="ieee") * factors
     else:
         sums = _dot(w_tile, x_tile, sums)
     return sums

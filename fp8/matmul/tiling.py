@@ -28,7 +28,9 @@ class Tiling(NamedTuple):
 
 def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
     """Settings for a tile of `tile_rows`; 128 stands for all larger batches. Measured with benchmarks/gemm.py."""
+    unrolled = 1 if tile_rows == 128 else 2
     if spec.experts:  # Measured with benchmarks/experts.py.
+        unrolled = 2 if tile_rows == 16 and spec.in_features >= 2048 else 1
         outputs, depth, splits, warps, stages = 128 if tile_rows == 64 else 64, 128, 1, 4, 3
     elif spec.out_features <= NARROW and spec.weight_dtype.itemsize > 1:
         # Too few outputs to fill the GPU, unless tiles are low and sums are split.
@@ -45,9 +47,10 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
         # A last wave of a few programs reads slowly, so it is made shorter.
         ends_thinly = tile_rows == 16 and 0 < waves < 4 and 0 < stragglers < resident // 4
         splits = min(2 if ends_thinly else power_of_two_below(resident // tiles), 4, spec.in_features // 512) or 1
+        if ends_thinly:
+            unrolled, stages = 1, 5
     input_bytes = 1 if spec.activations else spec.dtype.itemsize
     widened_bytes = 0 if spec.activations and spec.weight_dtype in hardware.native_formats else 2 * max(input_bytes, 2)
-    unrolled = 1 if tile_rows == 128 or spec.experts else 2
     tile_bytes = outputs * spec.weight_dtype.itemsize + tile_rows * input_bytes
     while depth * unrolled * (stages * tile_bytes + outputs * widened_bytes) > hardware.shared_memory:
         depth //= 2
