@@ -39,6 +39,7 @@ from fp8.ops.rope import HeadNorms, Pairing, QkvLayout
 from fp8.ops.rope import kernel as rope_kernel
 from fp8.ops.routing import RoutingRule, Shared
 from fp8.ops.routing import kernel as routing_kernel
+from fp8.ops.screening import Screen
 from fp8_server.engine.messages import Sampling
 from fp8_server.engine.run.sampling import kernels as sampling
 from fp8_server.engine.run.sampling.rules import Row, Rules
@@ -213,6 +214,7 @@ def sampler():
     sampling.truncate(scores, rules)
     sampling.draw(scores, rules, tokens)
     sampling.logprobs(scores, rules, tokens, 5)
+    Screen.of(randn(256, 4096).to(BF16)).contenders(randn(2, 4096).to(BF16))
 
 
 if __name__ == "__main__":

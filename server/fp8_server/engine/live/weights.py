@@ -96,6 +96,9 @@ class ServedWeights:
         old = self._decoder
         self._has_rebuilt = True
         new = Decoder(old.architecture, self._weights, old.positions, old.execution, old.adapters)
+        if screen := old.head.screen:
+            new.head.screen = screen  # There is no room for a second one.
+            screen.refresh()
         if self._runner.has_graphs:
             copy_tensors(old, new)
         else:

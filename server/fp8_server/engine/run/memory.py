@@ -1,12 +1,14 @@
-"""How large the KV cache can be."""
+"""How the memory beside the weights is spent: nearly all on the KV cache."""
 
 from bisect import bisect_right
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8.ops.screening import Screen
 from fp8_loaders.memory import free_bytes
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.schedule.cache import ALLOCATORS
@@ -17,6 +19,9 @@ GB = 10**9
 MOST_CPU_CACHE = 4 * GB
 # Beside kinds that grow with the context, those that do not get at most this share of the room.
 BOUNDED_SHARE = 2 / 3
+# A smaller output layer is read before a screen's three kernels are launched.
+LEAST_SCREEN_BYTES = 128 << 20
+MOST_SCREEN_SHARE = 1 / 32  # Of the memory that the weights leave, which the cache would get otherwise.
 
 
 class CacheSize(NamedTuple):
@@ -60,6 +65,14 @@ def size_cache(
             "or use --kv-cache-dtype fp8_e4m3fn."
         )
     return CacheSize(units_for(pages), pages * PAGE_SIZE)
+
+
+def screen_for(weight: Tensor | None, options: EngineOptions) -> Screen | None:
+    """A copy of the output layer's `weight`, where that is worth its memory."""
+    if weight is None or not weight.is_cuda or options.backend == "reference" or options.batch_invariant:
+        return None
+    most = MOST_SCREEN_SHARE * _free_bytes(weight.device, options.cuda_memory_fraction)
+    return Screen.of(weight) if LEAST_SCREEN_BYTES <= weight.numel() <= most else None
 
 
 def _most_units(unit_bytes: Mapping[Hashable, int], limits: StepLimits, budget: int) -> dict[Hashable, int]:

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8_server.engine.messages import Logprobs
+from fp8_server.engine.messages import Logprobs, Request
+from fp8_server.engine.run.constraints import is_constrained
 from fp8_server.engine.run.runner import Runner
+from fp8_server.engine.run.sampling.adjust import adjusts
 from fp8_server.engine.run.sampling.logprobs import PendingLogprobs
 from fp8_server.engine.run.sampling.rules import Masks
 from fp8_server.engine.run.sampling.sampler import sample, score
@@ -38,7 +40,10 @@ class Step:
         self._runner = runner
         hidden = runner.run(scheduled.plan)
         self._scores = list(self._score_prompts(hidden.scoring))
-        self._logits = runner.decoder.logits(hidden.drawing) if self._drawing else None
+        self._logits = None
+        if self._drawing:
+            head, is_greedy = runner.decoder.head, all(_takes_best(sequence.request) for sequence, _ in self._drawing)
+            self._logits = head.contenders(hidden.drawing) if is_greedy else head.logits(hidden.drawing)
         if runner.speculator:
             runner.speculator.keep(hidden.features)
         self._logprobs: PendingLogprobs | None = None
@@ -110,3 +115,9 @@ class Step:
                 logits = self._runner.decoder.logits(hidden[row : row + count])
                 yield first, sequence, score(logits, following, sequence.request.prompt_logprobs or 0)
                 row += count
+
+
+def _takes_best(request: Request) -> bool:
+    """Whether all that it needs of the model's scores is which one is highest."""
+    sampling = request.sampling
+    return not (sampling.temperature or request.logprobs is not None or adjusts(sampling) or is_constrained(request))

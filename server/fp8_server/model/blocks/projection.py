@@ -49,14 +49,14 @@ class Dense:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, *, exact: bool = False) -> None:
         self.weight = weight
-        self._bias = bias
+        self.bias = bias
         self._exact = exact
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         x = real_values(x)
         if self._exact and x.is_cuda and x.dtype == self.weight.dtype and hardware_of(x.device).capability:
-            return Product(torch.mm(x, self.weight.T, out_dtype=torch.float32)[None], bias=self._bias)
-        return Product(linear(x.to(self.weight.dtype), self.weight, self._bias)[None])
+            return Product(torch.mm(x, self.weight.T, out_dtype=torch.float32)[None], bias=self.bias)
+        return Product(linear(x.to(self.weight.dtype), self.weight, self.bias)[None])
 
 
 class KernelDense:
