@@ -1,20 +1,24 @@
 """Made-up steps: to measure what the largest takes, and to run every kernel variant before a request waits for one."""
 
+import logging
 from array import array
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from fp8.ops.attention.batch import CONTEXT_MULTIPLE
 from fp8_server.engine.messages import Request, Sampling
-from fp8_server.engine.run.runner import Runner
+from fp8_server.engine.run.runner import Runner, running_on
 from fp8_server.engine.run.sampling.rules import Masks
 from fp8_server.engine.run.step import SCORED_ROWS_AT_ONCE, Step
 from fp8_server.engine.schedule.limits import StepLimits
-from fp8_server.engine.schedule.packing import graph_rooms
+from fp8_server.engine.schedule.packing import MIXED_ROWS, graph_rooms
 from fp8_server.engine.schedule.plan import Chunk, StepPlan
 from fp8_server.engine.schedule.scheduler import Scheduled
 from fp8_server.engine.schedule.sequence import Sequence
+
+logger = logging.getLogger(__name__)
 
 EVERY_RULE = Sampling(
     repetition_penalty=1.1, logit_bias={0: 1.0}, temperature=0.5, top_k=2, top_p=0.5, raw_logprobs=True
@@ -22,6 +26,24 @@ EVERY_RULE = Sampling(
 # On top of what was measured: the allocator's fragmentation, and the graphs' own memory with kernels that load late.
 FRAGMENTATION = 1.25
 UNSEEN_BYTES = 750 * 10**6
+
+
+def compile_ahead(runner: Runner, limits: StepLimits, context: int) -> None:
+    """Run steps of several sizes at once. Each has kernels of its own, whose compiling seldom needs Python's lock."""
+    if runner.speculator or runner.decoder.execution.collectives or torch.get_num_threads() == 1:
+        return  # A drafter has one set of buffers, and ranks must keep in step.
+
+    def rehearse(spans: list[tuple[int, int]], sampling: Sampling | None) -> None:
+        try:
+            with running_on(runner.decoder.device):
+                _run(runner, spans[: limits.sequences], sampling, limits, context)
+        except Exception:  # The steps that follow meet a real fault again, and can say what would cure it.
+            logger.debug("A step failed while kernels were compiled.", exc_info=True)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        threads.submit(rehearse, [(0, min(MIXED_ROWS[-1], limits.prefill_tokens, context))], None)
+        for rows, sampling in ((1, Sampling()), (32, EVERY_RULE), (64, None), (256, None)):
+            threads.submit(rehearse, [(0, 1)] * rows, sampling)
 
 
 def measure_working_bytes(runner: Runner, limits: StepLimits, context: int, with_graphs: bool) -> int:

@@ -1,5 +1,6 @@
 import gc
 import json
+import logging
 import shutil
 import warnings
 from dataclasses import replace
@@ -13,7 +14,7 @@ from checkpoints import CHECKPOINTS, EXPERT_NAMES, FAMILY_NAMES, expected
 from fp8_server import LLM
 from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.options import EngineOptions
-from fp8_server.engine.run.warm_up import EVERY_RULE, measure_working_bytes, warm_up
+from fp8_server.engine.run.warm_up import EVERY_RULE, compile_ahead, measure_working_bytes, warm_up
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.workers.start import start_engine
 from numerics import ON_GPU
@@ -136,6 +137,20 @@ def test_warming_up_changes_no_later_reply(name, sequences):
     with torch.inference_mode():
         warm_up(engine._runner, StepLimits(sequences, 20, 1000), 100)
 
+    assert torch.equal(engine.logits(TEXT[:9]), before)
+
+
+@pytest.mark.parametrize("name", ["ct-dynamic-ignore", "families/qwen3_5_moe", "families/glm_moe_dsa"])
+def test_steps_on_several_threads_all_succeed_and_change_no_later_reply(name, device, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG, "fp8_server.engine.run.warm_up")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    engine = start_engine(replace(ANYWHERE, model_id=str(CHECKPOINTS / name), device=device.type, max_batch_size=40))
+    before, plans, launch = engine.logits(TEXT[:9]), [], engine._runner.run
+    monkeypatch.setattr(engine._runner, "run", lambda plan: plans.append(len(plan.chunks)) or launch(plan))
+
+    compile_ahead(engine._runner, StepLimits(40, 70, 1000), 100)
+
+    assert sorted(plans) == [1, 1, 32, 40, 40] and "failed" not in caplog.text
     assert torch.equal(engine.logits(TEXT[:9]), before)
 
 
