@@ -4,24 +4,27 @@ torch's kernels get unpaged bfloat16 keys and values. The limit is for reading F
 """
 
 from array import array
+from dataclasses import replace
 
 import torch
 from gpu_timing import limits_parser, microseconds, print_header, print_row, require_gpu
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from fp8.numbers.hardware import hardware_of
 from fp8.ops.attention import attend
 from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 # Sequences, tokens in each, and how many of those are new.
-CASES = ((32, 1152, 1), (256, 1152, 1), (32, 8320, 1), (8, 1024, 1024), (1, 8192, 8192))
+CASES = ((32, 1152, 1), (256, 1152, 1), (32, 8320, 1), (8, 1024, 1024), (1, 8192, 8192), (1, 65536, 8192))
 
 
 def time_ours(sequences: int, tokens: int, new: int, fp8: bool, device: torch.device) -> float:
     pages = torch.randperm(sequences * -(-tokens // PAGE_SIZE)).view(sequences, -1)
     cache = KvCache.allocate(pages.numel(), KV_HEADS, HEAD_SIZE, torch.bfloat16, device, fp8=fp8)
+    cache = replace(cache, fp8_operands=fp8 and hardware_of(device).capability == 90)
     for store, scales in ((cache.keys, cache.key_scales), (cache.values, cache.value_scales)):
         store.copy_(torch.randn(store.shape, dtype=torch.bfloat16, device=device) * (128 if fp8 else 1) / 2)
         if scales is not None:

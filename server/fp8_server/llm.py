@@ -51,7 +51,7 @@ class LLM:
         max_batch_total_tokens: int | None = None,
         max_batch_size: int = 256,
         cuda_memory_fraction: float = 1.0,
-        fp8_attention: bool = False,
+        fp8_attention: bool = True,
         batch_invariant: bool = False,
         speculate: int = 0,
         drafter: str | None = None,

@@ -45,6 +45,14 @@ def slot_of(ring: gl.tuple, number: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def codes_in(
+    slot: gl.shared_memory_descriptor, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The first half of a 16-bit slot, as a tile of FP8."""
+    return slot._reinterpret(gl.float8e4nv, [2, ROWS, COLUMNS], gl.NVMMASharedLayout(COLUMNS, 8, 2)).index(0)
+
+
+@gluon.jit
 def claim_slot(ring: gl.tuple, number: gl.tensor) -> gl.shared_memory_descriptor:
     """Wait until it is free. Returns the barrier on which to report it filled."""
     slots, filled, free = ring
@@ -56,7 +64,10 @@ def claim_slot(ring: gl.tuple, number: gl.tensor) -> gl.shared_memory_descriptor
 def fetch(ring: gl.tuple, number: gl.tensor, source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor) -> None:
     filled = claim_slot(ring, number)
     mbarrier.expect(filled, source.block_type.nbytes)
-    tma.async_copy_global_to_shared(source, [row, column], filled, slot_of(ring, number))
+    slot = slot_of(ring, number)
+    if source.dtype.primitive_bitwidth < slot.dtype.primitive_bitwidth:
+        slot = codes_in(slot, source.block_type.shape[0], source.block_type.shape[1])
+    tma.async_copy_global_to_shared(source, [row, column], filled, slot)
 
 
 @gluon.jit

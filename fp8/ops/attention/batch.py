@@ -16,6 +16,8 @@ from fp8.ops.attention.kv_cache import PAGE_SIZE
 QUERY_TILE = 128
 # Prefill reads keys in whole tiles, so each context is padded with zeros to a multiple of this.
 CONTEXT_MULTIPLE = 128
+# With FP8 operands, the keys this near a query stay in 16 bits, as do the first: nearly all weight falls on those.
+NEAR_KEYS = 2048
 # Decode attention's programs that a large GPU runs at once. A few more would leave most of it idle while they finish.
 DECODE_WAVE = 1024
 MOST_PARTS_PER_ROW = 64
@@ -63,6 +65,7 @@ class AttentionBatch:
     # [tiles, 4]: first row, row count (0 if unused), first position, place of position 0 in `context_pages`.
     query_tiles: Tensor
     context_pages: Tensor  # [pages, 2]: page, tokens in it (-1 if unused). The longer spans' contexts, in turn.
+    tile_uses: Tensor  # [tiles of those, 2]: whether it is near to some query, and whether it is far from one.
     pages: Tensor  # The one-token spans' pages, one after another.
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -80,6 +83,11 @@ class AttentionBatch:
 
 def first_visible(position: int, window: int | None) -> int:
     return max(position + 1 - window, 0) if window else 0
+
+
+def far_tiles(position: int) -> int:
+    """How many tiles of keys, after the first, are far from the tile of queries that begins at `position`."""
+    return max((position - NEAR_KEYS) // CONTEXT_MULTIPLE - 1, 0)
 
 
 def attention_tables(
@@ -104,7 +112,7 @@ def attention_tables(
         slots.append(np.array(span.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE)
 
     part_starts, parts = _split_decode_rows(lengths, page_starts + pages_from, kv_heads, window, room.batch_invariant)
-    query_tiles, context_pages = _tile_chunks(chunks, len(singles), window)
+    query_tiles, context_pages, tile_uses = _tile_chunks(chunks, len(singles), window)
     return {
         "positions": padded_table(np.concatenate(positions), room.rows, 0),
         "slots": padded_table(np.concatenate(slots), room.rows, -1),
@@ -112,6 +120,7 @@ def attention_tables(
         "parts": parts,
         "query_tiles": padded_table(query_tiles, room.longer_spans and room.longer_spans + room.rows // QUERY_TILE, 0),
         "context_pages": padded_table(context_pages, room.context_tokens // PAGE_SIZE, -1),
+        "tile_uses": padded_table(tile_uses, room.context_tokens // CONTEXT_MULTIPLE, 0),
         "pages": pages,
     }
 
@@ -169,9 +178,10 @@ def _split_decode_rows(
     return part_starts, parts
 
 
-def _tile_chunks(chunks: Sequence[Span], first_row: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _tile_chunks(chunks: Sequence[Span], first_row: int, window: int | None) -> tuple[np.ndarray, ...]:
     tiles: list[tuple[int, int, int, int]] = []
     contexts = [np.empty((0, 2), np.int32)]
+    uses = [np.empty((0, 2), np.int32)]
     context_start = 0
     for span in chunks:
         end = span.start + span.length
@@ -186,8 +196,13 @@ def _tile_chunks(chunks: Sequence[Span], first_row: int, window: int | None) -> 
         context[used - skipped, 0] = np.asarray(span.pages)[used]
         context[used - skipped, 1] = np.minimum(end - used * PAGE_SIZE, PAGE_SIZE)
         contexts.append(context)
+        use = np.full((len(context) * PAGE_SIZE // CONTEXT_MULTIPLE, 2), (1, 0), np.int32)
+        if not window:
+            use[1 : 1 + far_tiles(span.start), 0] = 0
+            use[1 : 1 + far_tiles(tiles[-1][2]), 1] = 1
+        uses.append(use)
         first_row += span.length
         context_start += len(context)
     # Late positions have the most keys to read. Starting them first keeps the GPU full to the end.
     tiles.sort(key=lambda tile: -tile[2])
-    return np.array(tiles, np.int32).reshape(-1, 4), np.concatenate(contexts)
+    return np.array(tiles, np.int32).reshape(-1, 4), np.concatenate(contexts), np.concatenate(uses)

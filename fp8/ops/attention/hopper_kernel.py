@@ -19,8 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.launch import await_inputs, launch_options
-from fp8.numbers.kernels.rings import await_slot, fetch, free_slot, ring_for, slot_of, sums_layout, tiles_of
-from fp8.ops.attention.batch import QUERY_TILE, AttentionBatch
+from fp8.numbers.kernels.rings import await_slot, codes_in, fetch, free_slot, ring_for, slot_of, sums_layout, tiles_of
+from fp8.ops.attention.batch import NEAR_KEYS, QUERY_TILE, AttentionBatch
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 from fp8.ops.attention.page_kernel import align_pages, dequantize_pages
 
@@ -28,6 +28,8 @@ HEAD_SIZES = (64, 128, 256)
 _STAGES = gl.constexpr(2)
 _ROWS = gl.constexpr(QUERY_TILE // 2)
 _PAGE = gl.constexpr(PAGE_SIZE)
+_NEAR_KEYS = gl.constexpr(NEAR_KEYS)
+_WEIGHT_BITS = gl.constexpr(8)  # Weights up to 256 use the codes' whole range.
 
 
 class _Work(NamedTuple):
@@ -46,6 +48,7 @@ class _Job(NamedTuple):
     head: Any
     keys_at: Any  # Where position 0 of its KV head lies among the keys.
     first_key: Any
+    far_tiles: Any  # As `far_tiles` counts them.
 
 
 class _Sums(NamedTuple):
@@ -65,28 +68,31 @@ class _Shape(NamedTuple):
     KV_HEADS: gl.constexpr
     SIZE: gl.constexpr
     KEYS: gl.constexpr
-    FP8: gl.constexpr
+    FAR_IN_FP8: gl.constexpr
 
 
 def attend_chunks(queries: Tensor, cache: KvCache, batch: AttentionBatch, out: Tensor) -> None:
     """Fill the rows of `out` [rows, heads * size] that belong to longer spans."""
     _, heads, size = queries.shape
     keys_per_tile = 128 if size <= 128 else 64
+    context = dequantize_pages(cache, batch.context_pages, batch.tile_uses if cache.fp8_operands else None)
+    keys, values = far_keys, far_values = [tiles_of(each.view(-1, size), [keys_per_tile, size]) for each in context]
+    tile_scales = out  # Any pointer, where it is not read.
     if cache.fp8_operands:
-        keys, values, tile_scales = align_pages(cache, batch.context_pages)
-        value_tile = [size, keys_per_tile]
-    else:
-        keys, values = dequantize_pages(cache, batch.context_pages)
-        tile_scales, value_tile = None, [keys_per_tile, size]
+        key_codes, value_codes, tile_scales = align_pages(cache, batch.context_pages, batch.tile_uses)
+        far_keys = tiles_of(key_codes.view(-1, size), [keys_per_tile, size])
+        far_values = tiles_of(value_codes.view(-1, keys_per_tile), [size, keys_per_tile])
     tiles = batch.query_tiles.shape[0]
     shape = (batch.window or 0, heads, cache.kv_heads, size, keys_per_tile, cache.fp8_operands)
     _flash_kernel[(min(tiles * heads, hardware_of(queries.device).processors),)](
         tiles_of(queries.flatten(1), [QUERY_TILE // 2, size]),
-        tiles_of(keys.view(-1, size), [keys_per_tile, size]),
-        tiles_of(values.view(-1, value_tile[1]), value_tile),
+        keys,
+        values,
+        far_keys,
+        far_values,
         batch.query_tiles,
         tiles,
-        keys.shape[1],
+        context.shape[2],
         math.log2(math.e) / math.sqrt(size),
         tile_scales,
         out,
@@ -101,6 +107,8 @@ def _flash_kernel(
     queries: tma.tensor_descriptor,
     keys: tma.tensor_descriptor,
     values: tma.tensor_descriptor,
+    far_keys: tma.tensor_descriptor,
+    far_values: tma.tensor_descriptor,
     query_tiles: gl.tensor,
     tile_count: gl.tensor,
     context_tokens: gl.tensor,
@@ -112,12 +120,12 @@ def _flash_kernel(
 ) -> None:
     rings = (ring_for(queries, 2, 1, 1), ring_for(keys, _STAGES, 1, 2), ring_for(values, _STAGES, 1, 2))
     await_inputs(EARLY)
-    work = _Work(query_tiles, tile_count, context_tokens, score_scale, tile_scales if shape.FP8 else out, out)
+    work = _Work(query_tiles, tile_count, context_tokens, score_scale, tile_scales, out)
     gl.warp_specialize(
         [
             (_attend, (work, rings, shape, 0)),
             (_attend, (work, rings, shape, 1)),
-            (_fetch, (work, rings, (queries, keys, values), shape)),
+            (_fetch, (work, rings, (queries, keys, values, far_keys, far_values), shape)),
         ],
         [4, 1],
         [240, 24],
@@ -134,7 +142,8 @@ def _job(work: _Work, done: gl.tensor, shape: _Shape) -> _Job:
     first_row, count, position = gl.load(tile), gl.where(exists, gl.load(tile + 1), 0), gl.load(tile + 2)
     keys_at = head // (shape.HEADS // shape.KV_HEADS) * work.context_tokens + gl.load(tile + 3) * _PAGE
     first_key = gl.maximum(position + 1 - shape.WINDOW, 0) // shape.KEYS * shape.KEYS * (shape.WINDOW > 0)
-    return _Job(first_row, count, position, head, keys_at, first_key)
+    far_tiles = gl.maximum((position - _NEAR_KEYS) // shape.KEYS - 1, 0) * (1 if shape.FAR_IN_FP8 else 0)
+    return _Job(first_row, count, position, head, keys_at, first_key, far_tiles)
 
 
 @gluon.jit
@@ -143,54 +152,66 @@ def _fetch(work: _Work, rings: gl.tuple, sources: gl.tuple, shape: _Shape) -> No
     done, fetched = gl.to_tensor(0), gl.to_tensor(0)
     job = _job(work, done, shape)
     while job.rows > 0:
-        fetch(rings[1], fetched, sources[1], job.keys_at + job.first_key, 0)
+        _fetch_tile(rings, sources, fetched, job, 0, shape, 1)
         for half in gl.static_range(2):
             fetch(rings[0], 2 * done + half, sources[0], job.first_row + half * _ROWS, job.head * shape.SIZE)
-        end = job.keys_at + job.position + job.rows
-        for key in range(job.keys_at + job.first_key, end, shape.KEYS):
-            if key + shape.KEYS < end:
-                fetch(rings[1], fetched + 1, sources[1], key + shape.KEYS, 0)
-            fetch(rings[2], fetched, sources[2], key // shape.KEYS * shape.SIZE if shape.FP8 else key, 0)
+        count = gl.cdiv(job.position + job.rows - job.first_key, shape.KEYS)
+        for turn in range(count):
+            if turn + 1 < count:
+                _fetch_tile(rings, sources, fetched + 1, job, turn + 1, shape, 1)
+            _fetch_tile(rings, sources, fetched, job, turn, shape, 2)
             fetched += 1
         done += 1
         job = _job(work, done, shape)
 
 
 @gluon.jit
+def _fetch_tile(
+    rings: gl.tuple, sources: gl.tuple, number: gl.tensor, job: _Job, turn: gl.tensor, shape: _Shape, RING: gl.constexpr
+) -> None:
+    """The far tiles have the first turns, then comes the first tile, and then the rest."""
+    key = job.keys_at + job.first_key + gl.where(turn == job.far_tiles, 0, turn * shape.KEYS)
+    if shape.FAR_IN_FP8 and turn < job.far_tiles:
+        tile = key // shape.KEYS + 1
+        fetch(rings[RING], number, sources[RING + 2], tile * (shape.KEYS if RING == 1 else shape.SIZE), 0)
+    else:
+        fetch(rings[RING], number, sources[RING], key, 0)
+
+
+@gluon.jit
 def _attend(work: _Work, rings: gl.tuple, shape: _Shape, HALF: gl.constexpr) -> None:
-    SCORES: gl.constexpr = sums_layout(shape.KEYS, shape.FP8)
-    SUMS: gl.constexpr = sums_layout(shape.SIZE, shape.FP8)
+    SUMS: gl.constexpr = sums_layout(shape.SIZE, False)
     done, taken = gl.to_tensor(0), gl.to_tensor(0)
     job = _job(work, done, shape)
     while job.rows > 0:
         await_slot(rings[0], 2 * done + HALF)
         query = slot_of(rings[0], 2 * done + HALF)
-        zeros = gl.zeros([_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
-        gain = zeros + work.score_scale
-        if shape.FP8:
-            query, query_scale = _round_queries(query.load(SCORES))
-            gain *= query_scale
-        queries = (query, gain, job.position + HALF * _ROWS, job.keys_at)
-        sums = gl.zeros([_ROWS, shape.SIZE], gl.float32, SUMS)
-        state = _Sums(
-            gl.zeros([_ROWS, shape.KEYS], gl.float32, SCORES), zeros, zeros - 1e30, zeros, sums, gl.to_tensor(1.0)
-        )
-        state = _score(work, rings, queries, state, taken, job.first_key, shape, True)
+        state = _no_sums(shape, False)
+        if shape.FAR_IN_FP8 and job.far_tiles > 0:
+            state = _attend_far(work, rings, query, job, taken, shape)
+            taken += job.far_tiles
+        queries = (query, gl.zeros_like(state.peak) + work.score_scale, job.position + HALF * _ROWS)
+        scores = _score_first(rings, query, taken, shape, False)
+        state = _weigh(scores, queries[1], queries[2] - job.first_key, state, state.unit, shape, True, False)
+        await_slot(rings[2], taken)
         masked_from = job.first_key + shape.KEYS
         if shape.WINDOW == 0:
             masked_from = gl.maximum((job.position + 1) // shape.KEYS * shape.KEYS, masked_from)
-            for key in range(shape.KEYS, masked_from, shape.KEYS):
-                state = _step(work, rings, queries, state, taken, key, shape, False)
+            for key in range((1 + job.far_tiles) * shape.KEYS, masked_from, shape.KEYS):
+                state = _step(rings, queries, state, taken, key, shape, False)
                 taken += 1
         for key in range(masked_from, job.position + job.rows, shape.KEYS):
-            state = _step(work, rings, queries, state, taken, key, shape, True)
+            state = _step(rings, queries, state, taken, key, shape, True)
             taken += 1
         free_slot(rings[0], 2 * done + HALF)
 
         rows_left, first_row, head = job.rows - HALF * _ROWS, job.first_row + HALF * _ROWS, job.head
         done += 1
         job = _job(work, done, shape)  # Its loads take as long as the last product.
-        means = _times(_add_values(rings, state, taken, shape), state.unit / state.total)
+        weights = _as_operand(state.weights, query.dtype, shape)
+        sums = warpgroup_mma(weights, slot_of(rings[2], taken), _times(state.sums, state.decay))
+        free_slot(rings[2], taken)
+        means = _times(sums, 1.0 / state.total)
         taken += 1
         rows = gl.arange(0, _ROWS, gl.SliceLayout(1, SUMS))[:, None]
         offsets = rows * (shape.HEADS * shape.SIZE) + gl.arange(0, shape.SIZE, gl.SliceLayout(0, SUMS))[None, :]
@@ -199,8 +220,51 @@ def _attend(work: _Work, rings: gl.tuple, shape: _Shape, HALF: gl.constexpr) -> 
 
 
 @gluon.jit
+def _attend_far(
+    work: _Work, rings: gl.tuple, query: gl.shared_memory_descriptor, job: _Job, taken: gl.tensor, shape: _Shape
+) -> _Sums:
+    """In FP8. Returns the state from which the other tiles go on in 16 bits."""
+    codes, scale = _round_queries(query.load(sums_layout(shape.KEYS, True)))
+    gain, scales = scale * work.score_scale, work.tile_scales + (job.keys_at // shape.KEYS + 1) * 2
+    scores = _score_first(rings, codes, taken, shape, True)
+    far = _weigh(scores, gain * gl.load(scales), 0, _no_sums(shape, True), gl.load(scales + 1), shape, False, True)
+    await_slot(rings[2], taken)
+    for turn in range(1, job.far_tiles):
+        # The registers hold both products, but not the one of values beside the softmax.
+        product = _start_far_values(rings, far, taken + turn - 1, shape)
+        scores = _start_scores(rings, codes, taken + turn, shape, True)
+        key_scale, unit = gl.load(scales + 2 * turn), gl.load(scales + 2 * turn + 1)
+        sums = _times(far.sums, far.decay) + warpgroup_mma_wait(1, deps=[product])
+        free_slot(rings[2], taken + turn - 1)
+        await_slot(rings[2], taken + turn)
+        scores = warpgroup_mma_wait(0, deps=[scores])
+        free_slot(rings[1], taken + turn)
+        far = _Sums(far.weights, far.decay, far.peak, far.total, sums, far.unit)
+        far = _weigh(scores, gain * key_scale, 0, far, unit, shape, False, True)
+    last = taken + job.far_tiles - 1
+    sums = _times(far.sums, far.decay) + warpgroup_mma_wait(0, deps=[_start_far_values(rings, far, last, shape)])
+    free_slot(rings[2], last)
+    sums *= far.unit / 2**_WEIGHT_BITS
+    near = _no_sums(shape, False)
+    peak, total = _like(far.peak, near.peak), _like(far.total / 2**_WEIGHT_BITS, near.total)
+    return _Sums(near.weights, near.decay, peak, total, _like(sums, near.sums), near.unit)
+
+
+@gluon.jit
+def _no_sums(shape: _Shape, FP8: gl.constexpr) -> _Sums:
+    SCORES: gl.constexpr = sums_layout(shape.KEYS, FP8)
+    zeros = gl.zeros([_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+    sums = gl.zeros([_ROWS, shape.SIZE], gl.float32, sums_layout(shape.SIZE, FP8))
+    return _Sums(gl.zeros([_ROWS, shape.KEYS], gl.float32, SCORES), zeros, zeros - 1e30, zeros, sums, gl.to_tensor(1.0))
+
+
+@gluon.jit
+def _like(values: gl.tensor, other: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, other.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def _step(
-    work: _Work,
     rings: gl.tuple,
     queries: gl.tuple,
     state: _Sums,
@@ -209,52 +273,39 @@ def _step(
     shape: _Shape,
     MASKED: gl.constexpr,
 ) -> _Sums:
-    """Add the values of tile number `taken`, and score the next, whose keys begin at `key`."""
-    if shape.FP8:  # Its product of values is added apart, which leaves no registers for running both at once.
-        sums = _add_values(rings, state, taken, shape)
-        state = _score(work, rings, queries, state, taken + 1, key, shape, MASKED)
-    else:
-        sums = _times(state.sums, state.decay)
-        weights = _as_operand(state.weights, rings[2][0].dtype, shape)
-        scores = _start_scores(rings, queries[0], taken + 1, shape)
-        product = warpgroup_mma(weights, slot_of(rings[2], taken), sums, is_async=True)
-        scores = warpgroup_mma_wait(1, deps=[scores])
-        free_slot(rings[1], taken + 1)
-        state = _weigh(scores, queries[1], queries[2] - key, state, state.unit, shape, MASKED)
-        await_slot(rings[2], taken + 1)  # Here, or the assembler would move the next wait above the softmax.
-        sums = warpgroup_mma_wait(0, deps=[product])
-        free_slot(rings[2], taken)
+    """In 16 bits, add the values of tile number `taken`, and score the next, whose keys begin at `key`."""
+    sums = _times(state.sums, state.decay)
+    weights = _as_operand(state.weights, rings[2][0].dtype, shape)
+    scores = _start_scores(rings, queries[0], taken + 1, shape, False)
+    product = warpgroup_mma(weights, slot_of(rings[2], taken), sums, is_async=True)
+    scores = warpgroup_mma_wait(1, deps=[scores])
+    free_slot(rings[1], taken + 1)
+    state = _weigh(scores, queries[1], queries[2] - key, state, state.unit, shape, MASKED, False)
+    await_slot(rings[2], taken + 1)  # Here, or the assembler would move the next wait above the softmax.
+    sums = warpgroup_mma_wait(0, deps=[product])
+    free_slot(rings[2], taken)
     return _Sums(state.weights, state.decay, state.peak, state.total, sums, state.unit)
 
 
 @gluon.jit
-def _score(
-    work: _Work,
-    rings: gl.tuple,
-    queries: gl.tuple,
-    state: _Sums,
-    taken: gl.tensor,
-    key: gl.tensor,
-    shape: _Shape,
-    MASKED: gl.constexpr,
-) -> _Sums:
-    query, gain, position, keys_at = queries
-    unit = state.unit
-    if shape.FP8:
-        scales = work.tile_scales + (keys_at + key) // shape.KEYS * 2
-        gain, unit = gain * gl.load(scales), gl.load(scales + 1)
-    scores = warpgroup_mma_wait(0, deps=[_start_scores(rings, query, taken, shape)])
+def _score_first(
+    rings: gl.tuple, query: gl.shared_memory_descriptor, taken: gl.tensor, shape: _Shape, FP8: gl.constexpr
+) -> gl.tensor:
+    scores = warpgroup_mma_wait(0, deps=[_start_scores(rings, query, taken, shape, FP8)])
     free_slot(rings[1], taken)
-    state = _weigh(scores, gain, position - key, state, unit, shape, MASKED)
-    await_slot(rings[2], taken)
-    return state
+    return scores
 
 
 @gluon.jit
-def _start_scores(rings: gl.tuple, query: gl.shared_memory_descriptor, taken: gl.tensor, shape: _Shape) -> Any:
+def _start_scores(
+    rings: gl.tuple, query: gl.shared_memory_descriptor, taken: gl.tensor, shape: _Shape, FP8: gl.constexpr
+) -> Any:
     await_slot(rings[1], taken)
-    unused = gl.zeros([_ROWS, shape.KEYS], gl.float32, sums_layout(shape.KEYS, shape.FP8))
-    return warpgroup_mma(query, slot_of(rings[1], taken).permute((1, 0)), unused, use_acc=False, is_async=True)
+    keys = slot_of(rings[1], taken)
+    if FP8:
+        keys = codes_in(keys, shape.KEYS, shape.SIZE)
+    unused = gl.zeros([_ROWS, shape.KEYS], gl.float32, sums_layout(shape.KEYS, FP8))
+    return warpgroup_mma(query, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -266,6 +317,7 @@ def _weigh(
     unit: gl.tensor,
     shape: _Shape,
     MASKED: gl.constexpr,
+    FP8: gl.constexpr,
 ) -> _Sums:
     if MASKED:
         rows = first_distance + gl.arange(0, _ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
@@ -275,24 +327,20 @@ def _weigh(
             visible &= rows - shape.WINDOW < columns
         scores = gl.where(visible, scores, float("-inf"))
     peak = gl.maximum(state.peak, gl.max(scores, 1) * gain)
-    offset = peak - 8.0 if shape.FP8 else peak  # Weights up to 256 use the codes' whole range.
+    offset = peak - _WEIGHT_BITS if FP8 else peak
     weights, decay = gl.exp2(scores * gain[:, None] - offset[:, None]), gl.exp2(state.peak - peak)
     total = state.total * decay + gl.sum(weights, 1)
-    if shape.FP8:
+    if FP8:
         decay *= state.unit / unit
     return _Sums(weights, decay, peak, total, state.sums, unit)
 
 
 @gluon.jit
-def _add_values(rings: gl.tuple, state: _Sums, taken: gl.tensor, shape: _Shape) -> gl.tensor:
-    weights, values = _as_operand(state.weights, rings[2][0].dtype, shape), slot_of(rings[2], taken)
-    sums = _times(state.sums, state.decay)
-    if shape.FP8:  # FP8 units sum in too few bits for a long context, so each tile is added in float32.
-        sums += warpgroup_mma(weights, values.permute((1, 0)), gl.zeros_like(sums), use_acc=False)
-    else:
-        sums = warpgroup_mma(weights, values, sums)
-    free_slot(rings[2], taken)
-    return sums
+def _start_far_values(rings: gl.tuple, state: _Sums, taken: gl.tensor, shape: _Shape) -> Any:
+    """FP8 units sum in too few bits for a long context, so each tile's product is added apart, in float32."""
+    values = codes_in(slot_of(rings[2], taken), shape.SIZE, shape.KEYS).permute((1, 0))
+    weights = _as_operand(state.weights, values.dtype, shape)
+    return warpgroup_mma(weights, values, gl.zeros_like(state.sums), use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -315,5 +363,5 @@ def _as_operand(weights: gl.tensor, AS: gl.constexpr, shape: _Shape) -> gl.tenso
     if AS.is_fp8():  # In the order of `align_pages`, in which no code moves between threads.
         KEYS: gl.constexpr = weights.shape[1]
         weights = weights.reshape(_ROWS, KEYS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(_ROWS, KEYS)
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, sums_layout(shape.SIZE, shape.FP8), 32 // AS.primitive_bitwidth)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, sums_layout(shape.SIZE, AS.is_fp8()), 32 // AS.primitive_bitwidth)
     return gl.convert_layout(weights, LAYOUT, assert_trivial=True).to(AS)

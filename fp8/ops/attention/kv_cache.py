@@ -25,8 +25,7 @@ class KvCache:
     key_scales: Tensor | None
     value_scales: Tensor | None
     dtype: torch.dtype  # Of the queries, and of what attention returns.
-    # Whether prompts' attention multiplies the codes as they are. Scales for each token are then powers of two.
-    fp8_operands: bool = False
+    fp8_operands: bool = False  # Whether a prompt attends to far keys in FP8. Never with a window.
 
     @classmethod
     def allocate(

@@ -14,6 +14,8 @@ from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
 # A graph's table of pages is mostly unused, so programs go through it until they reach that part.
 MOST_PAGES_AT_ONCE = 512
+MOST_TILES_AT_ONCE = 64
+_TILE = tl.constexpr(CONTEXT_MULTIPLE)
 
 
 class Pages(NamedTuple):
@@ -26,7 +28,6 @@ class Pages(NamedTuple):
     TOKENS: tl.constexpr
     SIZE: tl.constexpr
     BLOCK: tl.constexpr  # SIZE, padded to a power of two. Masks follow SIZE, and nothing follows the warp's width.
-    POWERS_OF_TWO: tl.constexpr  # Whether scales for each token are.
 
 
 def padded_head_size(cache: KvCache) -> int:
@@ -35,23 +36,24 @@ def padded_head_size(cache: KvCache) -> int:
 
 def pages_of(cache: KvCache) -> Pages:
     scales = "none" if cache.key_scales is None else "token" if cache.scales_per_token else "head"
-    constants = map(
-        tl.constexpr, (scales, cache.kv_heads, PAGE_SIZE, cache.head_size, padded_head_size(cache), cache.fp8_operands)
-    )
+    constants = map(tl.constexpr, (scales, cache.kv_heads, PAGE_SIZE, cache.head_size, padded_head_size(cache)))
     return Pages(as_argument(cache.keys), as_argument(cache.values), cache.key_scales, cache.value_scales, *constants)
 
 
-def dequantize_pages(cache: KvCache, context_pages: Tensor) -> Tensor:
-    """Keys and values [2, kv_heads, pages * PAGE_SIZE, padded head size] in 16 bits, zero wherever nothing is held."""
+def dequantize_pages(cache: KvCache, context_pages: Tensor, tile_uses: Tensor | None = None) -> Tensor:
+    """Keys and values [2, kv_heads, pages * PAGE_SIZE, padded head size] in 16 bits, zero wherever nothing is held.
+
+    Given `tile_uses`, only the tiles that are near to some query are written.
+    """
     count, device = context_pages.shape[0], context_pages.device
     out = torch.empty((2, cache.kv_heads, count * PAGE_SIZE, padded_head_size(cache)), dtype=cache.dtype, device=device)
     grid = (min(count, MOST_PAGES_AT_ONCE), cache.kv_heads)
-    _dequantize_kernel[grid](pages_of(cache), context_pages, count, out, **launch_options(device))
+    _dequantize_kernel[grid](pages_of(cache), context_pages, tile_uses, count, out, **launch_options(device))
     return out
 
 
-def align_pages(cache: KvCache, context_pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes in tiles of `CONTEXT_MULTIPLE` tokens that share a scale, which is exact among powers of two.
+def align_pages(cache: KvCache, context_pages: Tensor, tile_uses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The tiles of `CONTEXT_MULTIPLE` tokens that are far from some query, each as codes under its largest scale.
 
     Returns keys [kv_heads, tokens, size], values [kv_heads, tiles, size, tile] and scales [kv_heads, tiles, 2].
     FP8 units want the summed axis innermost. Its order is the one in which a warp holds a tile's weights.
@@ -61,8 +63,8 @@ def align_pages(cache: KvCache, context_pages: Tensor) -> tuple[Tensor, Tensor, 
     values = cache.values.new_empty((cache.kv_heads, tiles, cache.head_size, CONTEXT_MULTIPLE))
     scales = torch.empty((cache.kv_heads, tiles, 2), dtype=torch.float32, device=device)
     outputs = (as_argument(keys), as_argument(values), scales)
-    _align_kernel[(tiles, cache.kv_heads)](
-        pages_of(cache), context_pages, *outputs, CONTEXT_MULTIPLE, num_warps=8, **launch_options(device)
+    _align_kernel[(min(tiles, MOST_TILES_AT_ONCE), cache.kv_heads)](
+        pages_of(cache), context_pages, tile_uses, tiles, *outputs, num_warps=8, **launch_options(device)
     )
     return keys, values, scales
 
@@ -104,7 +106,7 @@ def _prefetch_lines(places: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=["count"])
 def _dequantize_kernel(
-    pages: Pages, context_pages: tl.tensor, count: tl.tensor, out: tl.tensor, EARLY: tl.constexpr
+    pages: Pages, context_pages: tl.tensor, tile_uses: tl.tensor, count: tl.tensor, out: tl.tensor, EARLY: tl.constexpr
 ) -> None:
     await_inputs(EARLY)
     index, head = tl.program_id(0), tl.program_id(1)
@@ -113,47 +115,66 @@ def _dequantize_kernel(
     while filled >= 0:
         rows = page_rows(pages, tl.load(context_pages + 2 * index), head)
         held = tokens < filled
-        for kind in tl.static_range(2):
-            tile = load_rows(pages, pages.value_store if kind else pages.key_store, rows, held)
-            if pages.SCALES != "none":
-                scales = pages.value_scales if kind else pages.key_scales
-                scale = tl.load(scales + head) if pages.SCALES == "head" else tl.load(scales + rows, held, 0.0)[:, None]
-                tile = (widen(tile, "e4m3fn", tl.float32) * scale).to(out.dtype.element_ty)
-            out_rows = ((head + kind * pages.HEADS).to(tl.int64) * count + index) * pages.TOKENS + tokens
-            tl.store(out + out_rows[:, None] * pages.BLOCK + tl.arange(0, pages.BLOCK)[None, :], tile)
+        if tile_uses is None or tl.load(tile_uses + index * pages.TOKENS // _TILE * 2) != 0:
+            for kind in tl.static_range(2):
+                tile = load_rows(pages, pages.value_store if kind else pages.key_store, rows, held)
+                if pages.SCALES != "none":
+                    scales = pages.value_scales if kind else pages.key_scales
+                    scale = (
+                        tl.load(scales + head) if pages.SCALES == "head" else tl.load(scales + rows, held, 0.0)[:, None]
+                    )
+                    tile = (widen(tile, "e4m3fn", tl.float32) * scale).to(out.dtype.element_ty)
+                out_rows = ((head + kind * pages.HEADS).to(tl.int64) * count + index) * pages.TOKENS + tokens
+                tl.store(out + out_rows[:, None] * pages.BLOCK + tl.arange(0, pages.BLOCK)[None, :], tile)
         index += tl.num_programs(0)
         filled = tl.load(context_pages + 2 * index + 1, index < count, -1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _align_kernel(
     pages: Pages,
     context_pages: tl.tensor,
+    tile_uses: tl.tensor,
+    count: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     tile_scales: tl.tensor,
-    TILE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    head, first = tl.program_id(1), context_pages + tl.program_id(0) * (2 * TILE // pages.TOKENS)
-    if tl.load(first + 1) < 0:
-        return
-    tile = head.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    places, dims = tl.arange(0, TILE), tl.arange(0, pages.SIZE)[None, :]
-    for kind in tl.static_range(2):
-        tokens = (places & ~14) | (places & 2) << 2 | (places & 12) >> 1 if kind else places
-        entries = first + tokens // pages.TOKENS * 2
-        rows = (tl.load(entries).to(tl.int64) * pages.HEADS + head) * pages.TOKENS + tokens % pages.TOKENS
-        held = tokens % pages.TOKENS < tl.load(entries + 1)
-        codes = load_rows(pages, pages.value_store if kind else pages.key_store, rows, held)
-        scales = pages.value_scales if kind else pages.key_scales
-        if pages.SCALES == "head":
-            scale = tl.load(scales + head)
-        else:
-            own = tl.load(scales + rows, held, 0.0)
-            scale = tl.max(own)
-            codes = encode(widen(codes, "e4m3fn", tl.float32) * own[:, None], scale, 448.0, "e4m3fn", codes.dtype)
-        tl.store(tile_scales + 2 * tile + kind, scale)
-        offsets = dims * TILE + places[:, None] if kind else places[:, None] * pages.SIZE + dims
-        tl.store((values if kind else keys) + tile * TILE * pages.SIZE + offsets, codes)
+    index, head = tl.program_id(0), tl.program_id(1)
+    ENTRIES: tl.constexpr = 2 * _TILE // pages.TOKENS
+    while tl.load(context_pages + index * ENTRIES + 1, index < count, -1) >= 0:
+        if tl.load(tile_uses + 2 * index + 1) != 0:
+            tile = head.to(tl.int64) * count + index
+            _align_tile(pages, context_pages + index * ENTRIES, head, keys, tile_scales, tile, 0)
+            _align_tile(pages, context_pages + index * ENTRIES, head, values, tile_scales, tile, 1)
+        index += tl.num_programs(0)
+
+
+@triton.jit
+def _align_tile(
+    pages: Pages,
+    entries: tl.tensor,
+    head: tl.tensor,
+    out: tl.tensor,
+    tile_scales: tl.tensor,
+    tile: tl.tensor,
+    VALUES: tl.constexpr,
+) -> None:
+    """A far tile is always full."""
+    places, dims = tl.arange(0, _TILE), tl.arange(0, pages.SIZE)[None, :]
+    tokens = (places & ~14) | (places & 2) << 2 | (places & 12) >> 1 if VALUES else places
+    page = tl.load(entries + tokens // pages.TOKENS * 2).to(tl.int64)
+    rows = (page * pages.HEADS + head) * pages.TOKENS + tokens % pages.TOKENS
+    codes = load_rows(pages, pages.value_store if VALUES else pages.key_store, rows, None)
+    scales = pages.value_scales if VALUES else pages.key_scales
+    if pages.SCALES == "head":
+        scale = tl.load(scales + head)
+    else:
+        own = tl.load(scales + rows)
+        scale = tl.max(own)
+        codes = encode(widen(codes, "e4m3fn", tl.float32) * own[:, None], scale, 448.0, "e4m3fn", codes.dtype)
+    tl.store(tile_scales + 2 * tile + VALUES, scale)
+    offsets = dims * _TILE + places[:, None] if VALUES else places[:, None] * pages.SIZE + dims
+    tl.store(out + tile * _TILE * pages.SIZE + offsets, codes)

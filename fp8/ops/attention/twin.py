@@ -1,5 +1,7 @@
 """Attention over the paged cache in plain torch."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -7,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from fp8.numbers.formats import E4M3, widen
 from fp8.numbers.quantize import fp8_quantize
 from fp8.numbers.rounding import Activations, Rounding, as_input
-from fp8.ops.attention.batch import AttentionBatch, Span, first_visible
+from fp8.ops.attention.batch import CONTEXT_MULTIPLE, QUERY_TILE, AttentionBatch, Span, far_tiles, first_visible
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
 # Bounds the mask, and the scores that some of torch's attention kernels keep, for a long chunk.
@@ -16,16 +18,18 @@ LARGEST_WEIGHT = 256.0
 
 
 def attend(queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None) -> Activations:
-    pieces = []
+    pieces: list[Tensor] = []
     row = 0
     for span, rows in zip(batch.spans, batch.once(_context_rows, cache.kv_heads), strict=True):
         keys, values = _read(cache.keys, cache.key_scales, rows), _read(cache.values, cache.value_scales, rows)
         start = span.start - first_visible(span.start, batch.window)  # Among the keys that were read.
+        own = queries.narrow(0, row, span.length).to(keys.dtype)
+        row += span.length
+        if cache.fp8_operands and span.length > 1 and far_tiles(start + span.length):
+            pieces += _attend_far_in_fp8(own, keys, values, start, cache.scales_per_token)
+            continue
         for done in range(0, span.length, QUERIES_AT_ONCE):
-            count = min(QUERIES_AT_ONCE, span.length - done)
-            in_fp8 = cache.fp8_operands and span.length > 1
-            pieces.append(_attend(queries.narrow(0, row, count), keys, values, start + done, batch.window, in_fp8))
-            row += count
+            pieces.append(_attend(own[done : done + QUERIES_AT_ONCE], keys, values, start + done, batch.window))
     if padding := queries.shape[0] - row:
         pieces.append(queries.new_zeros(padding, queries[0].numel()))
     attended = (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).to(queries.dtype)
@@ -64,30 +68,47 @@ def _read(store: Tensor, scales: Tensor | None, rows: Tensor) -> Tensor:
     return widen(held, torch.float32) * (scales.take(rows) if scales.ndim == 3 else scales[:, None])[..., None]
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, start: int, window: int | None, in_fp8: bool) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, start: int, window: int | None) -> Tensor:
     """[queries, heads * size]."""
     count = queries.shape[0]
-    queries = queries.to(keys.dtype)
     first, end = first_visible(start, window), start + count
     if end - first < keys.shape[2]:
         keys, values = keys[:, :, first:end], values[:, :, first:end]
-    if count == 1 and not in_fp8:
+    if count == 1:
         # With no mask to tell them apart, the heads that share keys can stand in for a run of queries.
         grouped = queries.reshape(1, keys.shape[1], -1, keys.shape[3])
         return scaled_dot_product_attention(grouped, keys, values).reshape(1, -1)
     distance = torch.arange(start, end, device=keys.device)[:, None] - torch.arange(first, end, device=keys.device)
     visible = (distance >= 0) & (distance < (window or end))
-    if in_fp8:
-        return _attend_in_fp8(queries, keys[0], values[0], visible)
     out = scaled_dot_product_attention(queries.transpose(0, 1)[None], keys, values, visible, enable_gqa=True)
     return out[0].transpose(0, 1).reshape(count, -1)
 
 
-def _attend_in_fp8(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    """With queries and weights rounded. The kernel scales weights by the largest so far, so its codes differ."""
-    grouped = fp8_quantize(queries, granularity="row").dequantize().unflatten(1, (keys.shape[0], -1))
-    scores = torch.einsum("qhgd,hkd->hgqk", grouped, keys).mul_(keys.shape[2] ** -0.5)
-    scores.masked_fill_(~visible, -torch.inf)
-    weights = scores.sub_(scores.amax(-1, keepdim=True)).exp_().mul_(LARGEST_WEIGHT)
-    rounded = weights.to(E4M3).float() / weights.sum(-1, keepdim=True)
-    return torch.einsum("hgqk,hkd->qhgd", rounded, values).flatten(1)
+def _attend_far_in_fp8(
+    queries: Tensor, keys: Tensor, values: Tensor, start: int, scales_per_token: bool
+) -> Iterator[Tensor]:
+    """For each tile of queries. The kernel scales weights by the largest so far, so its codes differ."""
+    far_keys, far_values = (_under_tile_scales(each[0]) if scales_per_token else each[0] for each in (keys, values))
+    for tile in (queries * keys.shape[3] ** -0.5).unflatten(1, (keys.shape[1], -1)).split(QUERY_TILE):
+        positions = torch.arange(start + len(tile), device=keys.device)
+        far = (positions >= CONTEXT_MULTIPLE) & (positions < (1 + far_tiles(start)) * CONTEXT_MULTIPLE)
+        far, near = positions[far], positions[~far]
+        scores = torch.einsum("qhgd,hkd->hgqk", tile, keys[0][:, near])
+        scores.masked_fill_(near > positions[start:, None], -torch.inf)
+        result = torch.einsum("hgqk,hkd->hgqd", scores.softmax(-1), values[0][:, near])
+        if len(far):
+            rounded = fp8_quantize(tile, granularity="row").dequantize()
+            far_scores = torch.einsum("qhgd,hkd->hgqk", rounded, far_keys[:, far])
+            weights = (far_scores - far_scores.amax(-1, keepdim=True)).exp_().mul_(LARGEST_WEIGHT)
+            weights = widen(weights.to(E4M3), torch.float32).div_(weights.sum(-1, keepdim=True))
+            share = (far_scores.logsumexp(-1, keepdim=True) - scores.logsumexp(-1, keepdim=True)).sigmoid()
+            result.lerp_(torch.einsum("hgqk,hkd->hgqd", weights, far_values[:, far]), share)
+        yield result.permute(2, 0, 1, 3).flatten(1)
+        start += len(tile)
+
+
+def _under_tile_scales(heads: Tensor) -> Tensor:
+    """The whole tiles of [kv_heads, tokens, size], each rounded again with one scale."""
+    whole = heads[:, : heads.shape[1] // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE]
+    tiles = whole.unflatten(1, (-1, CONTEXT_MULTIPLE)).flatten(2)
+    return fp8_quantize(tiles, granularity="row").dequantize().view(whole.shape)

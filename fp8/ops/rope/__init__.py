@@ -98,8 +98,8 @@ def rope_append_torch(
         real, rows = batch.once(_written_rows, cache.kv_heads)
         if real is not None:
             keys, values = keys[real], values[real]
-        _write(cache.keys, cache.key_scales, rows, keys, cache.fp8_operands)
-        _write(cache.values, cache.value_scales, rows, values, cache.fp8_operands)
+        _write(cache.keys, cache.key_scales, rows, keys)
+        _write(cache.values, cache.value_scales, rows, values)
     return queries.to(cache.dtype)
 
 
@@ -148,13 +148,13 @@ def _written_rows(batch: AttentionBatch, kv_heads: int) -> tuple[Tensor | None, 
     return real, rows_of(batch.slots if real is None else batch.slots[real], kv_heads).flatten()
 
 
-def _write(store: Tensor, scales: Tensor | None, rows: Tensor, heads: Tensor, power_of_two: bool) -> None:
+def _write(store: Tensor, scales: Tensor | None, rows: Tensor, heads: Tensor) -> None:
     size = store.shape[-1]
     if scales is None:
         store.view(-1, size).index_copy_(0, rows, heads.to(store.dtype).reshape(-1, size))
         return
     stored = scales.expand(heads.shape[:2]) if scales.ndim == 1 else None
-    codes, scale = fp8_quantize(heads, stored, granularity="row", power_of_two=power_of_two and stored is None)
+    codes, scale = fp8_quantize(heads, stored, granularity="row")
     store.view(torch.uint8).view(-1, size).index_copy_(0, rows, codes.view(torch.uint8).reshape(-1, size))
     if stored is None:
         scales.put_(rows, scale)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8.numbers.kernels.codes import encode, round_up_to_power_of_two, scale_for
+from fp8.numbers.kernels.codes import encode, scale_for
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
 from fp8.numbers.kernels.operands import Source, load_row, source_of
 from fp8.numbers.product import Product
@@ -205,8 +205,6 @@ def _append(
             scale = tl.load(scales + heads, heads < pages.HEADS, 1.0)
         else:
             scale = scale_for(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True), 448.0)
-            if pages.POWERS_OF_TWO:
-                scale = round_up_to_power_of_two(scale)
             tl.store(scales + rows, scale, heads < pages.HEADS)
         stored_low, stored_high = encode(low, scale, 448.0, "e4m3fn", AS), encode(high, scale, 448.0, "e4m3fn", AS)
     tl.store(store + rows * pages.SIZE + low_dims, stored_low, mask)

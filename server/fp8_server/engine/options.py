@@ -54,7 +54,9 @@ class EngineOptions:
     cuda_memory_fraction: Annotated[float, Flag("Limits", "The share of the GPU's memory to use.", "SHARE")] = 1.0
     prefix_caching: Annotated[bool, Flag("Limits", "Reuse no prompt.", name="no-prefix-caching", prefix=OURS)] = True
     enforce_eager: Annotated[bool, Flag("Model", "Record no CUDA graphs.", prefix=OURS)] = False
-    fp8_attention: Annotated[bool, Flag("Model", "Attend to prompts with FP8 operands.", prefix=OURS)] = False
+    fp8_attention: Annotated[
+        bool, Flag("Model", "Attend to far keys in 16 bits too.", name="no-fp8-attention", prefix=OURS)
+    ] = True
     batch_invariant: Annotated[bool, Flag("Model", "Give the same bits under any load.", prefix=OURS)] = False
     speculate: Annotated[int, Flag("Speculation", "The most tokens to draft in a step.", least=0)] = 0
     drafter: Annotated[str | None, Flag("Speculation", "ngram, mtp, or a hub id or folder.", "NAME", prefix=OURS)] = (

@@ -17,6 +17,7 @@ from fp8_loaders.files.tokenizer import load_tokenizer
 from fp8_loaders.memory import format_bytes
 from fp8_loaders.progress import Track, untracked
 from fp8_server.engine.options import EngineOptions
+from fp8_server.engine.workers.pairs import attends_in_fp8
 from fp8_server.llm import LLM
 from fp8_server.model.architecture import Architecture
 from fp8_server.model.blocks.projection import Execution
@@ -59,7 +60,7 @@ def evaluate_checkpoint(options: EvaluateOptions, track: Track = untracked) -> d
         runs["activations"] = replace(served, kv_cache_dtype="model")
     if fp8_cache:
         runs["kv_cache"] = served
-    if options.served.fp8_attention:
+    if fp8_cache and attends_in_fp8(options.served, architecture, device, max(map(len, windows))):
         runs["attention"] = replace(served, fp8_attention=True)
     exact = replace(runs["weights"], model_id=options.reference, revision=options.reference_revision, quantize=None)
     divergences = _compare(exact, runs, windows, architecture.vocab_size, device, track)

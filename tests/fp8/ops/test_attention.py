@@ -1,7 +1,9 @@
 """The cache's kernels against the torch reference, and both kinds of attention against float64."""
 
 from array import array
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +14,7 @@ from fp8.numbers.product import Product
 from fp8.numbers.rounding import Rounding
 from fp8.ops.attention import kernel as attention_kernel
 from fp8.ops.attention import twin
-from fp8.ops.attention.batch import Span, attention_tables
+from fp8.ops.attention.batch import NEAR_KEYS, Span, attention_tables
 from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8.ops.attention.page_kernel import align_pages, dequantize_pages
 from fp8.ops.norms import Norm
@@ -170,29 +172,68 @@ def test_pages_dequantize_exactly_with_zeros_past_the_end(kind, size, device):
     assert not context[..., size:].any()
 
 
-@pytest.mark.parametrize("kind", ["stored", "fp8 operands"])
-def test_aligned_pages_hold_the_same_values_under_one_scale_for_each_tile(kind, device):
-    cache, spans = filled(kind, [(130, 11)], 2, 64, device)
+@pytest.mark.parametrize("kind", ["stored", "per-token"])
+def test_far_tiles_hold_the_nearest_codes_under_their_largest_scale(kind, device):
+    cache, spans = filled(kind, [(NEAR_KEYS + 384, 11)], 2, 64, device)
+    batch = batch_of(spans, 2, device)
 
-    keys, values, scales = align_pages(cache, batch_of(spans, 2, device).context_pages)
+    keys, values, scales = align_pages(cache, batch.context_pages, batch.tile_uses)
 
-    keys = (keys.float().unflatten(1, (2, 128)) * scales[..., 0, None, None]).flatten(1, 2)
-    in_order = values.float().unflatten(3, (8, 4, 2, 2)).transpose(4, 5).flatten(3).mT
-    values = (in_order * scales[..., 1, None, None]).flatten(1, 2)
-    subnormal_error = scales.max().item() / 1024  # No other code loses bits.
-    for actual, wanted in zip((keys, values), held(cache, spans[0]), strict=True):
-        torch.testing.assert_close(actual[:, :141], wanted.transpose(0, 1).float(), rtol=1e-6, atol=subnormal_error)
-        assert not actual[:, 141:].any()
+    keys = keys.unflatten(1, (-1, 128))[:, 1:3].float()
+    values = values[:, 1:3].float().unflatten(3, (8, 4, 2, 2)).transpose(4, 5).flatten(3).mT
+    codes = torch.arange(127, dtype=torch.uint8).view(E4M3).double().to(device)
+    for actual, scale, wanted in zip((keys, values), scales[:, 1:3].unbind(2), held(cache, spans[0]), strict=True):
+        wanted = wanted[128:384].transpose(0, 1).unflatten(1, (2, 128)) / scale[..., None, None]
+        least = (wanted.abs()[..., None] - codes).abs().amin(-1)
+        assert ((actual - wanted).abs() <= least + 1e-4).all()  # float32 may tip a tie.
+        assert wanted.abs().max() <= 448.001
 
 
-@pytest.mark.parametrize("window", [None, 200])
+@given(st.lists(st.tuples(st.integers(0, 3 * NEAR_KEYS), st.integers(2, 2000)), min_size=1, max_size=3))
+def test_every_key_is_laid_out_in_the_form_in_which_a_query_reads_it(shapes):
+    spans, _ = scattered_spans(shapes)
+
+    tables = attention_tables(spans, room_for(spans), 2, None)
+
+    wanted = np.zeros_like(tables["tile_uses"])
+    for _, rows, position, place in tables["query_tiles"]:
+        for key in range(0, position + rows, 128):
+            is_far = key > 0 and key + 128 <= position - NEAR_KEYS
+            wanted[(place * PAGE_SIZE + key) // 128, int(is_far)] = 1
+    assert (tables["tile_uses"] == wanted).all()
+
+
+def aligning_exactly(cache):
+    """With FP8 operands, and scales among which a code can move without being rounded again."""
+    for scales in (cache.key_scales, cache.value_scales):
+        scales.log2_().floor_().exp2_()
+    return replace(cache, fp8_operands=True)
+
+
+FP8_OPS = pytest.mark.parametrize(
+    "ops", [twin, pytest.param(attention_kernel, marks=ON_HOPPER)], ids=["twin", "kernel"]
+)
+
+
+@FP8_OPS
 @pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("ops", [twin, pytest.param(attention_kernel, marks=ON_HOPPER)], ids=["twin", "kernel"])
-def test_fp8_operands_cost_no_more_than_rounding_queries_and_weights(ops, size, window, device):
-    cache, spans = filled("fp8 operands", [*MIXED, (500, 300)], 2, size, device)
+def test_fp8_operands_cost_no_more_than_rounding_queries_and_weights(ops, size, device):
+    shapes = [*MIXED, (NEAR_KEYS + 76, 700), (NEAR_KEYS + 1977, 130), (NEAR_KEYS + 976, 2)]
+    cache, spans = filled("per-token", shapes, 2, size, device)
 
-    # e4m3's noise is 0.026, once in the queries and once in the weights, and large scores magnify the first.
-    assert_attends_right(ops, cache, spans, group=3, window=window, padding=2, limit=0.05)
+    # e4m3's noise is 0.026, once in the weights and once in the scores, which these queries keep below 1.
+    assert_attends_right(ops, aligning_exactly(cache), spans, group=3, padding=2, query_size=0.5, limit=0.037)
+
+
+@FP8_OPS
+def test_fp8_operands_leave_near_keys_and_the_first_ones_exact(ops, device):
+    cache, spans = filled("fp8 operands", [(0, NEAR_KEYS + 256)], 2, 64, device)
+    assert_attends_right(ops, cache, spans, group=3)
+
+    cache, spans = filled("fp8 operands", [(NEAR_KEYS + 512, 100)], 2, 64, device)
+    far = torch.tensor(spans[0].pages[128 // PAGE_SIZE : 512 // PAGE_SIZE])
+    cache.keys.view(torch.uint8)[far] = cache.values.view(torch.uint8)[far] = 0  # Rounding changes nothing there.
+    assert_attends_right(ops, cache, spans, group=3)
 
 
 @ON_HOPPER
@@ -209,6 +250,16 @@ def test_programs_that_take_many_ragged_tiles_in_turn_match_float64(size, window
     cache, spans = filled("per-token", [(0, 2), (63, 65), (127, 129), (1000, 777), (0, 1500)], 4, size, device)
 
     assert_attends_right(attention_kernel, cache, spans, group=6, window=window, padding=5)
+
+
+@ON_HOPPER
+@pytest.mark.parametrize("kind", ["stored", "per-token"])
+def test_programs_that_take_turns_with_and_without_far_keys_match_float64(kind, device):
+    cache, spans = filled(kind, [(0, 2), (127, 129), (9000, 777), (0, 3000)], 4, 128, device)
+
+    assert_attends_right(
+        attention_kernel, aligning_exactly(cache), spans, group=6, padding=5, query_size=0.5, limit=0.037
+    )
 
 
 @ON_GPU

@@ -12,7 +12,7 @@ from checkpoints import CHECKPOINTS, expected
 from exports import ATTENTION, OUT, Draft, draft_of, random_model, static
 from fp8_server.quality import plot
 from fp8_server.quality.divergence import Divergence
-from numerics import randn
+from numerics import ON_HOPPER, randn
 from quality import BASE, activations, command, stored, text_file
 
 IDS = expected("base-bf16")["input_ids"]
@@ -135,10 +135,17 @@ def test_only_what_would_be_served_is_rated(run, device, model, flags, stages, l
     assert 0 < report["mean_kl"] < 0.02 and all(25 < layer["sqnr_db"] < 60 for layer in report["layers"])
 
 
-def test_fp8_attention_is_rated_as_a_stage_of_its_own(run):
-    report = report_of(run(STATIC, "--json", "--fp8-attention", *EXACT))
+@ON_HOPPER
+def test_fp8_attention_is_rated_as_a_stage_of_its_own(run, tmp_path):
+    model = random_model("llama", num_key_value_heads=2, head_dim=64, max_position_embeddings=4096)
+    folder = draft_of(model, tmp_path / "source").save(tmp_path / "model")
+    inputs = {"reference": folder, "text": text_file(tmp_path, (bytes(IDS.tolist()).decode() * 100)[:4000])}
+    flags = (folder, "--json", "--window", 4096, "--kv-cache-dtype", "fp8_e4m3fn")
+
+    report, without = (report_of(run(*flags, *more, **inputs)) for more in ([], ["--no-fp8-attention"]))
 
     *_, cache, attention = report["stages"]
+    assert without["stages"][-1] == cache
     assert (cache["rounds"], attention["rounds"]) == ("kv_cache", "attention")
     assert cache["mean_kl"] != attention["mean_kl"] == report["mean_kl"] < 0.02
 

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import torch
 
-from fp8.ops.attention.batch import CONTEXT_MULTIPLE
+from fp8.ops.attention.batch import CONTEXT_MULTIPLE, NEAR_KEYS
 from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8_loaders.files.checkpoint import open_checkpoint
 from fp8_loaders.fingerprint import fingerprint
 from fp8_loaders.load import load_weights
+from fp8_loaders.memory import format_bytes
 from fp8_loaders.plan.load_plan import LoadPlan
 from fp8_server.engine.live.adapters import first_adapters
 from fp8_server.engine.live.changes import Changes
@@ -24,17 +25,17 @@ from fp8_server.engine.live.engine import LiveEngine
 from fp8_server.engine.live.weights import ServedWeights
 from fp8_server.engine.options import EngineInfo, EngineOptions
 from fp8_server.engine.run.engine import Engine
-from fp8_server.engine.run.memory import CacheSize, size_cache
+from fp8_server.engine.run.memory import CacheSize, screen_for, size_cache
 from fp8_server.engine.run.runner import Announce, Runner, running_on
 from fp8_server.engine.run.serial import SerialRunner
 from fp8_server.engine.run.speculation.speculator import Speculator
-from fp8_server.engine.run.warm_up import measure_working_bytes, warm_up
+from fp8_server.engine.run.warm_up import compile_ahead, measure_working_bytes, warm_up
 from fp8_server.engine.schedule.cache import CacheManager
 from fp8_server.engine.schedule.cuts import PAGE_BY_PAGE, Cuts
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.plan import StepPlan
 from fp8_server.engine.schedule.scheduler import Scheduler
-from fp8_server.engine.workers.pairs import refuse_pairs
+from fp8_server.engine.workers.pairs import attends_in_fp8, refuse_pairs
 from fp8_server.engine.workers.ranks import RankGroup, device_of
 from fp8_server.model.blocks.projection import Execution
 from fp8_server.model.blocks.state import SlotKind, Storage
@@ -104,7 +105,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
     dtype = resolve_dtype(options.dtype, architecture, device)
     context = _longest_context(options, architecture.context_length)
     fp8_cache = uses_fp8_cache(model.plan, options.kv_cache_dtype)
-    refuse_pairs(options, architecture, device, fp8_cache)
+    refuse_pairs(options, architecture, device)
     drafting = drafter_for(model, options)
     if place:
         facts = _facts_to_share(options, model.plan, dtype, fp8_cache)
@@ -134,6 +135,9 @@ def _start_rank(options: EngineOptions) -> _Rank:
         changeable = weights if options.weight_updates else None
         del weights  # What the decoder holds only as a converted copy is freed before the cache is sized.
         drafter = drafting.load(decoder, context) if drafting and leads else None
+        if screen := screen_for(decoder.head.screenable, options):
+            decoder.head.screen = screen
+            log("An int8 copy of the output layer, of %s, speeds up greedy replies.", format_bytes(screen.codes.nbytes))
         loaded = time.perf_counter()
 
         step_context = max(context, LEAST_STEP_CONTEXT) + CONTEXT_MULTIPLE
@@ -141,9 +145,10 @@ def _start_rank(options: EngineOptions) -> _Rank:
         serial = options.batch_invariant and device.type == "cpu"
         if options.batch_invariant:
             limits = replace(limits, cuts=PAGE_BY_PAGE if serial else Cuts())
-        storage = Storage(
-            device, dtype, fp8_cache, model.shard, options.fp8_attention, options.batch_invariant, options.speculate
-        )
+        in_fp8 = fp8_cache and attends_in_fp8(options, architecture, device, context)
+        if in_fp8:
+            log("Prompts attend in FP8 to keys over %d tokens away. --no-fp8-attention turns that off.", NEAR_KEYS)
+        storage = Storage(device, dtype, fp8_cache, model.shard, in_fp8, options.batch_invariant, options.speculate)
         sizes = Counter(unit_bytes(architecture.states(), storage, kv_scales))
         whole = storage._replace(shard=Shard(), fp8_attention=False)  # The first rank alone drafts.
         if drafting:
@@ -165,6 +170,7 @@ def _start_rank(options: EngineOptions) -> _Rank:
         working_bytes = 0
         if device.type == "cuda":
             tiny = runner_with(dict.fromkeys(sizes, 1), None, fixed_drafts=True)
+            compile_ahead(tiny, limits, context)
             working_bytes = measure_working_bytes(tiny, limits, context, with_graphs)
             del tiny
         size = size_cache(device, sizes, options, limits, context, working_bytes)

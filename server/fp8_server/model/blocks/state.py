@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables
-from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache, page_bytes
+from fp8.ops.attention.kv_cache import FP8_OPERAND_HEAD_SIZES, PAGE_SIZE, KvCache, page_bytes
 from fp8.ops.attention.twin import read_context
 from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache, recurrent_tables
 from fp8_loaders.weights import KvScales
@@ -100,7 +100,11 @@ class KvState:
         shape = (units, len(self.heads.units_of(storage.shard)), self.heads.width)
         stored = (scales.key, scales.value) if scales else None
         cache = KvCache.allocate(*shape, storage.dtype, storage.device, fp8=storage.fp8, stored_scales=stored)
-        return replace(cache, fp8_operands=storage.fp8_attention)
+        return replace(cache, fp8_operands=storage.fp8_attention and self.takes_fp8_operands)
+
+    @property
+    def takes_fp8_operands(self) -> bool:
+        return self.heads.width in FP8_OPERAND_HEAD_SIZES and not self.kind.window
 
     def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
         return attention_tables(spans, room, len(self.heads.units_of(shard)), self.kind.window, pages_from)

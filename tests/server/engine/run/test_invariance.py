@@ -65,13 +65,12 @@ def test_a_reply_that_becomes_a_prompt_gives_what_it_gives_uncached():
     assert run(engine, [second]) == run(engine, [replace(second, cache_salt="unseen")])
 
 
-@pytest.mark.parametrize("flag", ["batch_invariant", "fp8_attention"])
-def test_the_model_stays_the_same_but_for_rounding(flag):
+def test_the_model_stays_the_same_but_for_rounding():
     def logits(**options):
         with LLM(CHECKPOINTS / "ct-dynamic-ignore", kv_cache_dtype="fp8_e4m3fn", max_batch_size=8, **options) as llm:
             return llm.logits(requests()[0].prompt)
 
-    assert relative_error(logits(**{flag: True}), logits()) < 0.03
+    assert relative_error(logits(batch_invariant=True), logits()) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -79,8 +78,6 @@ def test_the_model_stays_the_same_but_for_rounding(flag):
     [
         ("ct-block", {"batch_invariant": True, "speculate": 2}, "--batch-invariant does not work with --speculate"),
         ("ct-block", {"batch_invariant": True, "max_batch_prefill_tokens": 63}, "--max-batch-prefill-tokens below 64"),
-        ("ct-block", {"fp8_attention": True}, "--fp8-attention does not work with a 16-bit KV cache"),
-        ("families/glm_moe_dsa", {"fp8_attention": True, "kv_cache_dtype": "fp8_e4m3fn"}, "with latent attention"),
     ],
 )
 def test_a_pair_that_cannot_work_is_refused_by_name(name, options, message):
