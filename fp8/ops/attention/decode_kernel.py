@@ -56,7 +56,8 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
     heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
     # Triton 3.7 passes the parts that are merged at once through shared memory.
     fitting = power_of_two_below(hardware.shared_memory // (4 * heads_at_once * block))
-    at_once = MERGED_AT_ONCE if count > 4 * batch.decode_rows else 4  # Loads that are masked out take time too.
+    # Loads that are masked out take time too. Steps with prompts keep one variant, which start-up is sure to compile.
+    at_once = 4 if len(queries) == batch.decode_rows and count <= 4 * batch.decode_rows else MERGED_AT_ONCE
     _merge_kernel[(batch.decode_rows, -(-heads // heads_at_once))](
         means,
         log_weights,

@@ -33,7 +33,7 @@ class Head:
         return self.output.weight if isinstance(self.output, Dense) and self.output.bias is None else None
 
     def contenders(self, hidden: Tensor) -> Tensor:
-        """Scores that are good only for finding each row's best token, which a soft cap does not change."""
+        """Scores that are good only for finding each row's best token, whose order a soft cap keeps."""
         return self.screen.contenders(hidden) if self.screen and len(hidden) <= MOST_ROWS else self.logits(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:

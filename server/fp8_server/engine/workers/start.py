@@ -5,10 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import Field, fields, replace
 from functools import partial
 from importlib import metadata
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -245,14 +245,19 @@ def _facts_to_share(options: EngineOptions, plan: LoadPlan, dtype: torch.dtype, 
     """Under torchrun each machine has its own flags and files, and ranks that differ would add up nonsense."""
     # The others are compared as they were resolved, or are each machine's own.
     local = ("model_id", "revision", "hub_cache", "device", "dtype", "quantize", "kv_cache_dtype", "rendezvous")
-    shared = [field.name for field in fields(options) if field.name not in (*local, "cuda_memory_fraction")]
+    shared = [field for field in fields(options) if field.name not in (*local, "cuda_memory_fraction")]
     return {
         "the version of fp8-server": metadata.version("fp8-server"),
         "the checkpoint or --quantize": plan.fingerprint(),
         "--dtype": dtype,
         "--kv-cache-dtype": fp8_cache,
-        **{f"--{name.replace('_', '-')}": getattr(options, name) for name in shared},
+        **dict(_as_flag(field, getattr(options, field.name)) for field in shared),
     }
+
+
+def _as_flag(field: Field[Any], value: object) -> tuple[str, object]:
+    name = field.name.replace("_", "-")
+    return (f"--no-{name}", not value) if field.default is True else (f"--{name}", value)
 
 
 def _check_limits(options: EngineOptions) -> None:

@@ -28,6 +28,10 @@ class LatentState(KvState):
     sizes: LatentSizes
     query_heads: Features
 
+    @property
+    def takes_fp8_operands(self) -> bool:
+        return False
+
     def unit_bytes(self, storage: Storage, has_scales: bool) -> int:
         page = self.allocate(1, storage._replace(device=torch.device("meta")), None)
         return sum(tensor.nbytes for tensor in page.tensors())

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from checkpoints import relative_error
+from checkpoints import CHECKPOINTS, relative_error
 from exports import draft_of, random_model
 from fp8.ops.attention.batch import NEAR_KEYS
 from fp8_loaders.files.checkpoint import open_checkpoint
@@ -37,6 +37,7 @@ def test_it_is_on_by_default_only_where_it_can_work(tmp_path, pretend):
         assert not is_on(plain, **options)
     assert not is_on(saved(tmp_path / "wide", head_dim=256))
     assert not is_on(saved(tmp_path / "windowed", "mistral", sliding_window=64))
+    assert not is_on(CHECKPOINTS / "families/glm_moe_dsa")
     pretend(GPUS["sm_89"])
     assert not is_on(plain)
 

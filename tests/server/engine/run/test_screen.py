@@ -7,6 +7,7 @@ from checkpoints import CHECKPOINTS, expected
 from exports import draft_of, random_model, retrained
 from fp8.ops.screening import Screen
 from fp8_server import LLM
+from fp8_server.engine.messages import Request, Sampling
 from fp8_server.engine.options import EngineOptions
 from fp8_server.engine.run import memory
 from numerics import ON_GPU
@@ -70,17 +71,40 @@ def test_requests_that_need_other_scores_than_the_best_get_them_all(screened):
             assert not uses, fields
 
 
-def test_the_screen_follows_a_swap_and_outlasts_sleep(screened, tmp_path):
+def test_a_greedy_request_does_not_take_the_scores_from_its_neighbour(screened):
+    start, uses = screened
+    with start(CHECKPOINTS / NAME) as llm:
+        engine = llm._engine._engine
+        engine.add(Request(0, IDS[:9], 4, ignore_eos=True))
+        engine.add(Request(1, IDS[9:20], 4, Sampling(temperature=1.0), ignore_eos=True))
+        tokens = [token for _ in range(5) for token in engine.step().tokens]
+
+        assert len(tokens) == 8 and not uses
+
+
+def test_the_screen_follows_a_swap(screened, tmp_path):
     start, uses = screened
     new = retrained(NAME).save(tmp_path)
     with LLM(new, **SMALL) as fresh, start(CHECKPOINTS / NAME) as llm:
         head = llm._engine._engine._runner.decoder.head
         llm.load_weights(new)
-        llm.sleep()
-        llm.wake()
 
         assert all(map(torch.equal, head.screen, Screen.of(head.screenable)))
         assert replies(llm) == replies(fresh) and uses
+
+
+@ON_GPU
+def test_the_screen_leaves_the_gpu_during_sleep_and_comes_back(screened, tmp_path):
+    start, uses = screened
+    model = random_model("llama", vocab_size=32768)  # Small tensors stay where they are.
+    with start(draft_of(model, tmp_path / "source").save(tmp_path / "model")) as llm:
+        before, codes = replies(llm), llm._engine._engine._runner.decoder.head.screen.codes
+        llm.sleep()
+        assert not codes.untyped_storage().nbytes()
+        llm.wake()
+        uses.clear()
+
+        assert replies(llm) == before and uses
 
 
 @ON_GPU
