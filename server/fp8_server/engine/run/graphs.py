@@ -22,10 +22,12 @@ class Graphs:
         size = max(sum(table.size + 4 for table in tables.values()) for tables, _ in steps.values()) + spare
         self._inputs = torch.empty(size, dtype=torch.int32, device=device)
         self._pool: Any = None
+        torch.cuda.empty_cache()  # The graphs' pool cannot use what other steps have freed.
         self._recorded = {
             key: self._record(functools.partial(run, upload(tables, device, self._inputs)))
             for key, (tables, run) in steps.items()
         }
+        torch.cuda.empty_cache()
 
     def replay(self, key: Hashable, tables: Tables) -> Any:
         upload(tables, self._inputs.device, self._inputs)
@@ -37,9 +39,13 @@ class Graphs:
         run()  # Compiling is not allowed during capture.
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        # NCCL has a thread of its own.
-        with torch.cuda.graph(graph, self._pool, _stream(self._inputs.device), capture_error_mode="thread_local"):
-            return graph.replay, run()
+        # Not `torch.cuda.graph`, which would wait for the device and empty the allocator's cache for every graph.
+        with torch.cuda.stream(_stream(self._inputs.device)):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL has a thread of its own.
+            try:
+                return graph.replay, run()
+            finally:
+                graph.capture_end()
 
 
 @functools.cache

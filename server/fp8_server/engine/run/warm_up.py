@@ -30,6 +30,7 @@ UNSEEN_BYTES = 750 * 10**6
 
 def compile_ahead(runner: Runner, limits: StepLimits, context: int) -> None:
     """Run steps of several sizes at once. Each has kernels of its own, whose compiling seldom needs Python's lock."""
+    assert not runner.has_graphs, "Graphs read their tables from one buffer, which threads cannot share."
     if runner.speculator or runner.decoder.execution.collectives or torch.get_num_threads() == 1:
         return  # A drafter has one set of buffers, and ranks must keep in step.
 
@@ -75,7 +76,7 @@ def warm_up(runner: Runner, limits: StepLimits, context: int) -> None:
     # The products' tiles change only as the rows double.
     for doublings in range((limits.prefill_tokens // 16).bit_length() + 1):
         length = min((16 << doublings) - 1, limits.prefill_tokens, context)
-        for sampling in (Sampling(), EVERY_RULE):
+        for sampling in (EVERY_RULE,) if doublings else (Sampling(), EVERY_RULE):
             _run(runner, [(0, 1), (0, length)][-limits.sequences :], sampling, limits, context)
 
 

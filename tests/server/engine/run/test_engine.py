@@ -144,7 +144,8 @@ def test_warming_up_changes_no_later_reply(name, sequences):
 def test_steps_on_several_threads_all_succeed_and_change_no_later_reply(name, device, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "fp8_server.engine.run.warm_up")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
-    engine = start_engine(replace(ANYWHERE, model_id=str(CHECKPOINTS / name), device=device.type, max_batch_size=40))
+    options = replace(ANYWHERE, model_id=str(CHECKPOINTS / name), device=device.type, max_batch_size=40)
+    engine = start_engine(replace(options, enforce_eager=True))
     before, plans, launch = engine.logits(TEXT[:9]), [], engine._runner.run
     monkeypatch.setattr(engine._runner, "run", lambda plan: plans.append(len(plan.chunks)) or launch(plan))
 
