@@ -18,7 +18,7 @@ from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 # Sequences, tokens in each, and how many of those are new.
-CASES = ((32, 1152, 1), (256, 1152, 1), (32, 8320, 1), (8, 1024, 1024), (1, 8192, 8192), (1, 65536, 8192))
+CASES = ((32, 1152, 1), (256, 1152, 1), (32, 8320, 1), (8, 1024, 1024), (1, 8192, 8192))
 
 
 def time_ours(sequences: int, tokens: int, new: int, fp8: bool, device: torch.device) -> float:
