@@ -97,3 +97,12 @@ def test_nodes_that_would_round_or_step_differently_refuse_to_start(node):
     for each in nodes:
         assert each.exit_status() == 1
         assert "The ranks differ in --backend, --max-batch-prefill-tokens." in each.log
+
+
+@pytest.mark.slow
+def test_switches_in_which_nodes_differ_are_named_as_they_are_typed(node):
+    nodes = node(0), node(1, "--no-prefix-caching", "--no-fp8-attention")
+
+    for each in nodes:
+        assert each.exit_status() == 1
+        assert "The ranks differ in --no-prefix-caching, --no-fp8-attention." in each.log

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import typer
 
 from fp8_server.api.http.settings import installed_version
-from fp8_server.engine.options import OURS, EngineOptions, Flag
+from fp8_server.engine.options import OURS, EngineOptions, Flag, flag_name
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -64,7 +64,7 @@ def declared_by(owner: type, bare: bool = False) -> list[Parameter]:
 def _parameter(field: dataclasses.Field[Any], bare: bool) -> Parameter:
     flag: Flag
     kind, flag = get_args(field.type)
-    name = flag.name or field.name.replace("_", "-")
+    name = flag_name(field)
     meaning = f"{flag.meaning} One of {', '.join(flag.choices)}." if flag.choices else flag.meaning
     default = Parameter.empty if field.default is dataclasses.MISSING else field.default
     details: dict[str, Any] = {"metavar": flag.metavar, "min": flag.least}

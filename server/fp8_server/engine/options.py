@@ -1,7 +1,7 @@
 """How an engine is set up. Importing this needs no torch."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from dataclasses import Field, dataclass
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from fp8_server.engine.orders import LoadAdapter
 
@@ -16,6 +16,12 @@ class Flag(NamedTuple):
     prefix: str = ""  # Of its variable, which is its name in upper case. TGI's flags have none.
     least: int | None = None
     choices: tuple[str, ...] = ()
+
+
+def flag_name(field: Field[Any]) -> str:
+    """Without its dashes."""
+    named = get_args(field.type)[1].name if get_origin(field.type) is Annotated else None
+    return named or field.name.replace("_", "-")
 
 
 OURS = "FP8_SERVER_"

@@ -5,10 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import Field, fields, replace
+from dataclasses import fields, replace
 from functools import partial
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -23,7 +23,7 @@ from fp8_server.engine.live.adapters import first_adapters
 from fp8_server.engine.live.changes import Changes
 from fp8_server.engine.live.engine import LiveEngine
 from fp8_server.engine.live.weights import ServedWeights
-from fp8_server.engine.options import EngineInfo, EngineOptions
+from fp8_server.engine.options import EngineInfo, EngineOptions, flag_name
 from fp8_server.engine.run.engine import Engine
 from fp8_server.engine.run.memory import CacheSize, screen_for, size_cache
 from fp8_server.engine.run.runner import Announce, Runner, running_on
@@ -251,13 +251,8 @@ def _facts_to_share(options: EngineOptions, plan: LoadPlan, dtype: torch.dtype, 
         "the checkpoint or --quantize": plan.fingerprint(),
         "--dtype": dtype,
         "--kv-cache-dtype": fp8_cache,
-        **dict(_as_flag(field, getattr(options, field.name)) for field in shared),
+        **{f"--{flag_name(field)}": getattr(options, field.name) for field in shared},
     }
-
-
-def _as_flag(field: Field[Any], value: object) -> tuple[str, object]:
-    name = field.name.replace("_", "-")
-    return (f"--no-{name}", not value) if field.default is True else (f"--{name}", value)
 
 
 def _check_limits(options: EngineOptions) -> None:
