@@ -147,11 +147,9 @@ def _matmul_kernel(
         early_x = [tl.load(x_rows[:, None] + (at + k)[None, :], exists[:, None], 0.0) for at in (0, STEP)]
 
     sums = tl.zeros((TILE_N, TILE_M), tl.float32)
-    WHOLE_TILES: tl.constexpr = K % STEP == 0 and STEP == TILE_K
-    end = tl.minimum(K - split * SHARE, SHARE) if WHOLE_TILES and SHARE * SPLITS != K else SHARE
-    for done in tl.range(PRELOAD, end, STEP, num_stages=STAGES, loop_unroll_factor=UNROLLED):
+    for done in tl.range(PRELOAD, SHARE, STEP, num_stages=STAGES, loop_unroll_factor=UNROLLED):
         start = split * SHARE + done
-        if WHOLE_TILES:
+        if SHARE * SPLITS == K and STEP == TILE_K:
             w_tile = tl.load(w_rows[:, None] + (done + k)[None, :], eviction_policy="evict_first")
             x_tile = tl.load(x_rows[:, None] + (done + k)[None, :], exists[:, None], 0.0, cache_modifier=X_CACHE)
         else:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8.numbers.kernels.codes import as_argument, encode, widen
-from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above
+from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, prefetch_lines
 from fp8.ops.attention.batch import CONTEXT_MULTIPLE
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 
@@ -91,17 +91,11 @@ def prefetch_page(pages: Pages, page: tl.tensor, head: tl.tensor) -> None:
     rows = page_rows(pages, page, head)
     LINE: tl.constexpr = 1024 // pages.key_store.dtype.element_ty.primitive_bitwidth
     for offset in tl.static_range(0, pages.SIZE, LINE):
-        _prefetch_lines(pages.key_store + rows * pages.SIZE + offset)
-        _prefetch_lines(pages.value_store + rows * pages.SIZE + offset)
+        prefetch_lines(pages.key_store + rows * pages.SIZE + offset)
+        prefetch_lines(pages.value_store + rows * pages.SIZE + offset)
     if pages.SCALES == "token":
-        _prefetch_lines(pages.key_scales + rows)
-        _prefetch_lines(pages.value_scales + rows)
-
-
-@triton.jit
-def _prefetch_lines(places: tl.tensor) -> None:
-    instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(instruction, "=r,l", [places.to(tl.int64)], tl.int32, is_pure=False, pack=1)
+        prefetch_lines(pages.key_scales + rows)
+        prefetch_lines(pages.value_scales + rows)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -32,9 +32,9 @@ class Head:
         """The output layer's weight, if a `Screen` can stand in for it."""
         return self.output.weight if isinstance(self.output, Dense) and self.output.bias is None else None
 
-    def contenders(self, hidden: Tensor) -> Tensor:
-        """Scores that are good only for finding each row's best token, whose order a soft cap keeps."""
-        return self.screen.contenders(hidden) if self.screen and len(hidden) <= MOST_ROWS else self.logits(hidden)
+    def screen_for(self, rows: int) -> Screen | None:
+        """Its scores are good only for finding each row's best token, whose order a soft cap keeps."""
+        return self.screen if rows <= MOST_ROWS else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab], from normalized hidden states."""

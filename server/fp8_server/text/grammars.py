@@ -1,5 +1,6 @@
 """Regular expressions, JSON schemas and other constraints on an answer, as llguidance grammars."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ MAX_SCHEMA_CHARACTERS = 100_000
 MAX_REGEX_CHARACTERS = 10_000
 MAX_CHOICE_CHARACTERS = 200_000
 MAX_SCHEMA_OBJECTS = 2000  # Bounds the compiler's time, and how deep a chain of `$ref`s can make it recurse.
+REMEMBERED_GRAMMARS = 512
 
 # One line with fixed spacing: given the choice, a small model may write whitespace for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
@@ -129,9 +131,19 @@ def _close_objects(schema: Any) -> None:
 
 def checked(grammar: str) -> str:
     """Find a bad grammar here, where the request can still be refused and has cost the engine nothing."""
+    (_check_once if len(grammar) <= MAX_SCHEMA_CHARACTERS else _check)(grammar)
+    return grammar
+
+
+@functools.lru_cache(REMEMBERED_GRAMMARS)
+def _check_once(grammar: str) -> None:
+    """Clients send the same schemas and tools again and again, and each takes a millisecond or more to compile."""
+    _check(grammar)
+
+
+def _check(grammar: str) -> None:
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LLParserLimits(verbose_errors=False))
     if failed:
         # Positions and numbered lines point into our translation, not into what the client sent.
         reason = re.sub(r"^at \d+\(\d+\): |^ *\d+ \| .*|^[ |]*\^+$", "", messages[0], flags=re.MULTILINE)
         raise InputError(f"the grammar cannot be compiled: {' '.join(reason.split())[:500]}")
-    return grammar

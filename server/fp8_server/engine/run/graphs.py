@@ -16,18 +16,23 @@ class Graphs:
     """What a graph returns is valid until the next replay of any of them."""
 
     def __init__(
-        self, device: torch.device, steps: Mapping[Any, tuple[Tables, Callable[..., Any]]], spare: int
+        self,
+        device: torch.device,
+        steps: Mapping[Any, tuple[Tables, Callable[..., Any]]],
+        spare: int,
+        across_ranks: bool = False,
     ) -> None:
         """Record each function on its tables. Later the last of those may grow by `spare` entries."""
         size = max(sum(table.size + 4 for table in tables.values()) for tables, _ in steps.values()) + spare
         self._inputs = torch.empty(size, dtype=torch.int32, device=device)
         self._pool: Any = None
-        torch.cuda.empty_cache()  # The graphs' pool cannot use what other steps have freed.
-        self._recorded = {
-            key: self._record(functools.partial(run, upload(tables, device, self._inputs)))
-            for key, (tables, run) in steps.items()
-        }
-        torch.cuda.empty_cache()
+        self._recorded: dict[Hashable, tuple[Callable[[], None], Any]] = {}
+        for key, (tables, run) in steps.items():
+            step = functools.partial(run, upload(tables, device, self._inputs))
+            # Kernels may be compiled during a recording, but cuBLAS cannot start then, and NCCL connects size by size.
+            if across_ranks or not self._recorded:
+                step()
+            self._recorded[key] = self._record(step)
 
     def replay(self, key: Hashable, tables: Tables) -> Any:
         upload(tables, self._inputs.device, self._inputs)
@@ -36,16 +41,11 @@ class Graphs:
         return result
 
     def _record(self, run: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        run()  # Compiling is not allowed during capture.
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        # Not `torch.cuda.graph`, which would wait for the device and empty the allocator's cache for every graph.
-        with torch.cuda.stream(_stream(self._inputs.device)):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL has a thread of its own.
-            try:
-                return graph.replay, run()
-            finally:
-                graph.capture_end()
+        # NCCL has a thread of its own.
+        with torch.cuda.graph(graph, self._pool, _stream(self._inputs.device), capture_error_mode="thread_local"):
+            return graph.replay, run()
 
 
 @functools.cache

@@ -76,7 +76,8 @@ class Runner:
             for adapted in ((True, False) if self.decoder.adapters else (False,))
         }
         pages = max_total_tokens // PAGE_SIZE + 1
-        self._graphs = Graphs(self.decoder.device, steps, self._limits.decode_rows * pages * len(self.caches.kinds))
+        spare = self._limits.decode_rows * pages * len(self.caches.kinds)
+        self._graphs = Graphs(self.decoder.device, steps, spare, self.decoder.execution.collectives is not None)
         if self.speculator:
             self.speculator.capture_graphs(pages)
 

@@ -42,8 +42,11 @@ class Step:
         self._scores = list(self._score_prompts(hidden.scoring))
         self._logits = None
         if self._drawing:
-            head, is_greedy = runner.decoder.head, all(_takes_best(sequence.request) for sequence, _ in self._drawing)
-            self._logits = head.contenders(hidden.drawing) if is_greedy else head.logits(hidden.drawing)
+            screen = runner.decoder.head.screen_for(len(hidden.drawing))
+            if screen and all(_takes_best(sequence.request) for sequence, _ in self._drawing):
+                self._logits = screen.contenders(hidden.drawing)
+            else:
+                self._logits = runner.decoder.logits(hidden.drawing)
         if runner.speculator:
             runner.speculator.keep(hidden.features)
         self._logprobs: PendingLogprobs | None = None
