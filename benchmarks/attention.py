@@ -15,6 +15,7 @@ from fp8.numbers.hardware import hardware_of
 from fp8.ops.attention import attend
 from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.attention.parts import Readers
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 # Sequences, tokens in each, and how many of those are new.
@@ -30,9 +31,9 @@ def time_ours(sequences: int, tokens: int, new: int, fp8: bool, device: torch.de
         if scales is not None:
             scales.fill_(1 / 64)
     spans = [Span(tokens - new, new, array("i", held)) for held in pages.tolist()]
-    batch = AttentionBatch(
-        spans, None, **upload(attention_tables(spans, Room.fitting([new] * sequences), KV_HEADS, None), device)
-    )
+    readers = Readers.of(KV_HEADS, HEAD_SIZE, hardware_of(device))
+    tables = attention_tables(spans, Room.fitting([new] * sequences), readers, None)
+    batch = AttentionBatch(spans, None, **upload(tables, device))
     queries = torch.randn(sequences * new, HEADS, HEAD_SIZE, dtype=torch.bfloat16, device=device)
     return microseconds(lambda: attend(queries, cache, batch, None))
 

@@ -15,6 +15,7 @@ from fp8.numbers.product import Product
 from fp8.ops import latent
 from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8.ops.attention.parts import Readers
 from fp8.ops.latent.absorb_kernel import absorb
 from fp8.ops.latent.cache import LatentCache, LatentSizes
 from fp8.ops.latent.decode_kernel import mean_latents
@@ -42,7 +43,7 @@ def random_layer(sequences: int, tokens: int, new: int, fp8: bool, device: torch
         if scales is not None:
             scales.fill_(1 / 64)
     spans = [Span(tokens - new, new, array("i", held)) for held in pages.tolist()]
-    tables = attention_tables(spans, Room.fitting([new] * sequences), table_heads(HEADS), None)
+    tables = attention_tables(spans, Room.fitting([new] * sequences), Readers(table_heads(HEADS)), None)
     weight = torch.randn(HEADS * 2 * HEAD_SIZE, SIZES.latent, device=device) / SIZES.latent**0.5
     rotary = Rotary(torch.rand(tokens, SIZES.rotated, device=device), None, Pairing.NEIGHBOURS)
     heads = Heads(HEADS, HEAD_SIZE, HEAD_SIZE, fp8_quantize(weight, granularity=(128, 128)), rotary, 0.1)

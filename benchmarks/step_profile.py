@@ -21,7 +21,7 @@ CASES = ((1, 640, 8), (32, 1152, 8), (256, 1152, 4), (32, 8320, 4), (1, 8192, 0)
 # A kernel counts under the first group that has a piece of its name.
 GROUPS = {
     "FP8 products": ("_matmul_kernel", "_experts", "e4m3", "nvjet_qq", "nvjet_sm90_qq"),
-    "Attention": ("_attend_part", "_merge", "_prefill", "_flash", "_dequantize", "_align"),
+    "Attention": ("_attend_part", "_stream", "_merge", "_prefill", "_flash", "_dequantize", "_align"),
     "Norms, RoPE and SwiGLU": ("_add_norm", "_rope_append", "_activate", "_copy_kernel"),
     "Output layer": ("nvjet", "gemm", "gemv", "_split_input", "_bound", "_rescore"),
     "Sampling, copies and waiting": ("",),

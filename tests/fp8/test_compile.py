@@ -10,7 +10,14 @@ import pytest
 from numerics import GPUS, slow_except
 
 ROOT = Path(__file__).parents[2]
-HOPPER_ONLY = {"_flash_kernel", "_align_kernel", "_experts_kernel", "_list_tiles_kernel", "_attend_codes_kernel"}
+HOPPER_ONLY = {
+    "_flash_kernel",
+    "_stream_kernel",
+    "_align_kernel",
+    "_experts_kernel",
+    "_list_tiles_kernel",
+    "_attend_codes_kernel",
+}
 
 
 @pytest.mark.parametrize("arch", slow_except(GPUS, "sm_90"))

@@ -201,6 +201,10 @@ def hopper():
     for size in (64, 128):
         cache = poisoned_cache("fp8 operands", pages, 2, size, BF16, CPU)
         attention_kernel.attend(randn(40, 4, size).to(BF16), cache, batch_of(spans, 2, CPU), None)
+    spans, pages = scattered_spans([(5, 1)] * 16)
+    for kind, size, window in (("per-token", 128, None), ("stored", 64, 100), ("16-bit", 128, None)):
+        cache, batch = poisoned_cache(kind, pages, 4, size, BF16, CPU), batch_of(spans, 4, CPU, 0, window, streams=9)
+        attention_kernel.attend(randn(16, 64, size).to(BF16), cache, batch, None)
     rounding, weights = Rounding((1, 128), E4M3, 448.0), (randn(512, 256), randn(512, 128))
     stacks = [fp8_quantize(weight, granularity=(128, 128)) for weight in weights]
     routing = routing_kernel.route(Product(randn(1, 9, 2)), RoutingRule(2, 1, True), torch.zeros(2).int())

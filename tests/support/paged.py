@@ -8,6 +8,7 @@ import torch
 
 from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.attention.parts import Readers
 from fp8.ops.rope import Rotary
 from numerics import randn
 
@@ -44,8 +45,8 @@ def room_for(spans, padding=0):
     return Room(room.rows + padding, room.decode_rows + padding, len(longer) + 1, context)
 
 
-def batch_of(spans, kv_heads, device, padding=0, window=None):
-    tables = attention_tables(spans, room_for(spans, padding), kv_heads, window)
+def batch_of(spans, kv_heads, device, padding=0, window=None, streams=0):
+    tables = attention_tables(spans, room_for(spans, padding), Readers(kv_heads, streams), window)
     return AttentionBatch(spans, window, **upload(tables, device))
 
 

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
-from fp8.ops.attention import batch
+from fp8.ops.attention import parts
 from fp8_server.engine.run.graphs import Graphs
 
 aten = torch.ops.aten
@@ -58,7 +58,7 @@ def go_on_as_on_a_gpu(engine, monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(InterpretedFunction, "run", launch_or_record)
-    monkeypatch.setattr(batch, "MOST_PARTS_PER_ROW", 2)  # The interpreter is slow even for programs that do nothing.
+    monkeypatch.setattr(parts, "MOST_PARTS_PER_ROW", 2)  # The interpreter is slow even for programs that do nothing.
     monkeypatch.setattr(Graphs, "_record", record)
     with torch.inference_mode():
         drawn = engine._runner.drawn.clone()

@@ -10,10 +10,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+await_other_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.7 renamed it.
 
-def tiles_of(matrix: Tensor, tile: list[int]) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(min(tile[1] * matrix.itemsize, 128), 8 * matrix.itemsize, 2)
-    return TensorDescriptor.from_tensor(matrix, tile, layout)
+
+def tiles_of(tensor: Tensor, tile: list[int], swizzled: bool = True) -> TensorDescriptor:
+    width = min(tile[-1] * tensor.itemsize, 128) if swizzled else 0
+    return TensorDescriptor.from_tensor(tensor, tile, gl.NVMMASharedLayout(width, 8 * tensor.itemsize, len(tile)))
 
 
 @gluon.constexpr_function
@@ -30,13 +32,21 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
     return made
 
 
+@gluon.constexpr_function
+def _stacked(count: int, tile: list[int]) -> list[int]:
+    return [count, *tile]
+
+
+@gluon.jit
+def slots_for(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(source.dtype, _stacked(COUNT, source.block_type.shape), source.layout)
+
+
 @gluon.jit
 def ring_for(
     source: tma.tensor_descriptor, SLOTS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
 ) -> gl.tuple:
-    tile: gl.constexpr = source.block_type.shape
-    slots = gl.allocate_shared_memory(source.dtype, [SLOTS, tile[0], tile[1]], source.layout)
-    return slots, barriers(SLOTS, WRITERS), barriers(SLOTS, READERS)
+    return slots_for(source, SLOTS), barriers(SLOTS, WRITERS), barriers(SLOTS, READERS)
 
 
 @gluon.jit

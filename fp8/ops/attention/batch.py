@@ -1,8 +1,6 @@
 """Which tokens one step holds, and the index tables that the attention kernels read."""
 
-import math
 from array import array
-from bisect import bisect_left
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -12,18 +10,13 @@ import torch
 from torch import Tensor
 
 from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8.ops.attention.parts import Readers, split_rows
 
 QUERY_TILE = 128
 # Prefill reads keys in whole tiles, so each context is padded with zeros to a multiple of this.
 CONTEXT_MULTIPLE = 128
 # With FP8 operands, the keys this near a query stay in 16 bits, as do the first: nearly all weight falls on those.
 NEAR_KEYS = 2048
-# Decode attention's programs that a large GPU runs at once. A few more would leave most of it idle while they finish.
-DECODE_WAVE = 1024
-MOST_PARTS_PER_ROW = 64
-# For batch invariance a row has a part for every so many pages, up to this many.
-INVARIANT_PART_PAGES = 12
-MOST_INVARIANT_PARTS = 12
 
 
 class Span(NamedTuple):
@@ -61,7 +54,8 @@ class AttentionBatch:
     positions: Tensor  # [rows]
     slots: Tensor  # [rows]: page * PAGE_SIZE + offset, or -1 for padding.
     part_starts: Tensor  # [decode_rows + 1]: each row's range in `parts`.
-    parts: Tensor  # [parts, 5]: row (-1 if unused), index among its parts, their count, its length, start in `pages`.
+    stream_starts: Tensor  # [streams + 1]: each stream's range in `parts`.
+    parts: Tensor  # [parts, 5]: row (-1 if unused), two fractions of the row, the row's length, its start in `pages`.
     # [tiles, 4]: first row, row count (0 if unused), first position, place of position 0 in `context_pages`.
     query_tiles: Tensor
     context_pages: Tensor  # [pages, 2]: page, tokens in it (-1 if unused). The longer spans' contexts, in turn.
@@ -80,6 +74,10 @@ class AttentionBatch:
     def decode_rows(self) -> int:
         return self.part_starts.shape[0] - 1
 
+    @property
+    def streams(self) -> int:
+        return self.stream_starts.shape[0] - 1
+
 
 def first_visible(position: int, window: int | None) -> int:
     return max(position + 1 - window, 0) if window else 0
@@ -91,7 +89,7 @@ def far_tiles(position: int) -> int:
 
 
 def attention_tables(
-    spans: Sequence[Span], room: Room, kv_heads: int, window: int | None, pages_from: int = 0
+    spans: Sequence[Span], room: Room, readers: Readers, window: int | None, pages_from: int = 0
 ) -> dict[str, np.ndarray]:
     """The tables of an `AttentionBatch`. In a graph's room, only the last one's size depends on `spans`."""
     singles = [span for span in spans if span.length == 1]
@@ -111,13 +109,11 @@ def attention_tables(
         positions.append(places)
         slots.append(np.array(span.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE)
 
-    part_starts, parts = _split_decode_rows(lengths, page_starts + pages_from, kv_heads, window, room.batch_invariant)
     query_tiles, context_pages, tile_uses = _tile_chunks(chunks, len(singles), window)
     return {
         "positions": padded_table(np.concatenate(positions), room.rows, 0),
         "slots": padded_table(np.concatenate(slots), room.rows, -1),
-        "part_starts": part_starts,
-        "parts": parts,
+        **split_rows(lengths, page_starts + pages_from, readers, window, room.batch_invariant),
         "query_tiles": padded_table(query_tiles, room.longer_spans and room.longer_spans + room.rows // QUERY_TILE, 0),
         "context_pages": padded_table(context_pages, room.context_tokens // PAGE_SIZE, -1),
         "tile_uses": padded_table(tile_uses, room.context_tokens // CONTEXT_MULTIPLE, 0),
@@ -145,37 +141,6 @@ def upload(tables: Mapping[str, np.ndarray], device: torch.device, into: Tensor 
     sent = host.to(device, non_blocking=True) if into is None else into[:offset].copy_(host, non_blocking=True)
     pieces = zip(tables.items(), sent.split(sizes), strict=True)
     return {name: piece[: table.size].view(table.shape) for (name, table), piece in pieces}
-
-
-def _count_parts(page_counts: np.ndarray, kv_heads: int, batch_invariant: bool) -> tuple[np.ndarray, int]:
-    """For each row, and the most that so many rows can have together."""
-    rows = len(page_counts)
-    if batch_invariant:
-        return np.minimum(-(-page_counts // INVARIANT_PART_PAGES), MOST_INVARIANT_PARTS), rows * MOST_INVARIANT_PARTS
-    wave = max(DECODE_WAVE // kv_heads, 1)
-    room = min(-(-2 * rows // wave) * wave, rows * MOST_PARTS_PER_ROW)
-    longest = int(page_counts.max(initial=1))
-    # One program merges a row's parts in turn, so more of them pay only as the square root of its length.
-    sizes = range(math.isqrt(longest // 4) + 1, longest + 2)
-    pages_per_part = sizes[bisect_left(sizes, True, key=lambda size: -(-page_counts // size).sum() <= room)]
-    return -(-page_counts // pages_per_part), room
-
-
-def _split_decode_rows(
-    lengths: np.ndarray, page_starts: np.ndarray, kv_heads: int, window: int | None, batch_invariant: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Cut contexts into parts of about equal size, so that one long row does not hold up the others."""
-    rows = len(lengths)
-    page_counts = -(-lengths // PAGE_SIZE)
-    if window:
-        page_counts -= np.maximum(lengths - window, 0) // PAGE_SIZE
-    counts, room = _count_parts(page_counts, kv_heads, batch_invariant)
-    part_starts = np.concatenate(([0], np.cumsum(counts)))
-    owners = np.repeat(np.arange(rows), counts)
-    indices = np.arange(len(owners)) - part_starts[owners]
-    parts = np.full((room, 5), -1, np.int32)
-    parts[: len(owners)] = np.stack((owners, indices, counts[owners], lengths[owners], page_starts[owners]), axis=1)
-    return part_starts, parts
 
 
 def _tile_chunks(chunks: Sequence[Span], first_row: int, window: int | None) -> tuple[np.ndarray, ...]:

@@ -18,9 +18,20 @@ from fp8.numbers.kernels.launch import (
     warps_for,
 )
 from fp8.numbers.kernels.operands import Output, Target, store_row
+from fp8.ops.attention import stream_kernel
 from fp8.ops.attention.batch import AttentionBatch
-from fp8.ops.attention.kv_cache import KvCache
-from fp8.ops.attention.page_kernel import Pages, load_rows, padded_head_size, page_rows, pages_of, prefetch_page
+from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.attention.page_kernel import (
+    Pages,
+    exponent_of,
+    load_rows,
+    locate_part,
+    padded_head_size,
+    page_rows,
+    pages_of,
+    prefetch_page,
+)
+from fp8.ops.attention.parts import Readers
 
 WARPS = 1
 STAGES = 3
@@ -35,23 +46,11 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
     means = torch.empty((count, heads, block), dtype=torch.float32, device=queries.device)
     log_weights = torch.empty((count, heads), dtype=torch.float32, device=queries.device)
     options, hardware = launch_options(queries.device), hardware_of(queries.device)
-    page_bytes = 2 * cache.keys[0, 0].nbytes
-    _attend_part_kernel[(count * cache.kv_heads,)](
-        queries,
-        pages_of(cache),
-        batch.parts,
-        batch.pages,
-        means,
-        log_weights,
-        math.log2(math.e) / math.sqrt(size),
-        batch.window or 0,
-        group,
-        max(power_of_two_above(group), 8),
-        hardware.capability > 0,
-        num_warps=WARPS * max(block // 128, 1),
-        num_stages=STAGES if STAGES * page_bytes < hardware.shared_memory else 1,
-        **options,
-    )
+    can_stream = Readers.of(cache.kv_heads, size, hardware).streams and group <= stream_kernel.LARGEST_GROUP
+    if batch.streams and can_stream and queries.itemsize == 2:
+        stream_kernel.attend_parts(queries, cache, batch, means, log_weights)
+    else:
+        _attend_parts(queries, cache, batch, means, log_weights)
     # Only a scale for the whole row ties the heads together.
     heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
     # Triton 3.7 passes the parts that are merged at once through shared memory.
@@ -73,6 +72,28 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
     )
 
 
+def _attend_parts(queries: Tensor, cache: KvCache, batch: AttentionBatch, means: Tensor, log_weights: Tensor) -> None:
+    count, heads, block = means.shape
+    group, hardware = heads // cache.kv_heads, hardware_of(queries.device)
+    page_bytes = 2 * PAGE_SIZE * cache.head_size * cache.keys.itemsize
+    _attend_part_kernel[(count * cache.kv_heads,)](
+        queries,
+        pages_of(cache),
+        batch.parts,
+        batch.pages,
+        means,
+        log_weights,
+        math.log2(math.e) / math.sqrt(cache.head_size),
+        batch.window or 0,
+        group,
+        max(power_of_two_above(group), 8),
+        hardware.capability > 0,
+        num_warps=WARPS * max(block // 128, 1),
+        num_stages=STAGES if STAGES * page_bytes < hardware.shared_memory else 1,
+        **launch_options(queries.device),
+    )
+
+
 @triton.jit
 def _attend_part_kernel(
     queries: tl.tensor,
@@ -91,20 +112,17 @@ def _attend_part_kernel(
     """For the queries of one KV head: the weighted mean of a part's values, and log2 of its total weight."""
     release_next_kernel(EARLY)
     part, head = tl.program_id(0) // pages.HEADS, tl.program_id(0) % pages.HEADS
-    entry = parts + 5 * part
-    row, index, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    length, page_table = tl.load(entry + 3), page_table + tl.load(entry + 4)
+    row, length, start, begin, end = locate_part(parts, part, WINDOW, pages.TOKENS)
     if row < 0:
         if part == 0:  # A step may hold only padding, and some program must still wait.
             await_inputs(EARLY, RELEASE=False)
         return
     first = tl.maximum(length - WINDOW, 0) if WINDOW > 0 else 0
-    first_page = first // pages.TOKENS
-    page_count = tl.cdiv(length, pages.TOKENS) - first_page
-    begin, end = first_page + page_count * index // count, first_page + page_count * (index + 1) // count
+    page_table += start
     if EARLY:
         for ahead in tl.static_range(PREFETCHED_PAGES):
-            prefetch_page(pages, tl.load(page_table + tl.maximum(tl.minimum(begin + ahead, end - 1), 0)), head)
+            early_page = tl.load(page_table + tl.maximum(tl.minimum(begin + ahead, end - 1), 0))
+            prefetch_page(pages, page_rows(pages, early_page, head))
     await_inputs(EARLY, RELEASE=False)
 
     # Queries are columns throughout: as the narrow operand of each product, their padding costs half as much.
@@ -117,7 +135,7 @@ def _attend_part_kernel(
     CODED: tl.constexpr = pages.SCALES != "none"
     if CODED:
         # Codes widen fastest to float16. Dividing by a power of two brings a query into its range, exactly.
-        _, inverse = _exponent(tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 0), 1e-30) * (1.0 / 256.0))
+        _, inverse = exponent_of(tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 0), 1e-30) * (1.0 / 256.0))
         query = (query.to(tl.float32) * inverse[None, :]).to(tl.float16)
         factor /= inverse
     if pages.SCALES == "head":
@@ -137,7 +155,7 @@ def _attend_part_kernel(
         if pages.SCALES == "token":
             # A value's scale would underflow a float16 weight, so its exponent joins the score instead.
             value_scales = tl.load(pages.value_scales + rows, held, 0.0)[:, None]
-            exponents, inverses = _exponent(value_scales)
+            exponents, inverses = exponent_of(value_scales)
             scores = scores * tl.load(pages.key_scales + rows)[:, None] + exponents
         scores = tl.where(held[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
@@ -162,13 +180,6 @@ def _attend_part_kernel(
     out_rows = part.to(tl.int64) * pages.HEADS * GROUP + heads
     tl.store(means + out_rows[:, None] * pages.BLOCK + dims[None, :], mean, (members < GROUP)[:, None])
     tl.store(log_weights + out_rows, peak + tl.log2(total), members < GROUP)
-
-
-@triton.jit
-def _exponent(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """floor(log2(x)), and two to minus that power, read off the bits."""
-    biased = x.to(tl.int32, bitcast=True) >> 23
-    return (biased - 127).to(tl.float32), ((254 - biased) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -180,7 +180,7 @@ def _fetch_tile(
 
 @gluon.jit
 def _attend(work: _Work, rings: gl.tuple, shape: _Shape, HALF: gl.constexpr) -> None:
-    SUMS: gl.constexpr = sums_layout(shape.SIZE, False)
+    OUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])  # So that a warp writes whole cache lines.
     done, taken = gl.to_tensor(0), gl.to_tensor(0)
     job = _job(work, done, shape)
     while job.rows > 0:
@@ -213,10 +213,10 @@ def _attend(work: _Work, rings: gl.tuple, shape: _Shape, HALF: gl.constexpr) -> 
         free_slot(rings[2], taken)
         means = _times(sums, 1.0 / state.total)
         taken += 1
-        rows = gl.arange(0, _ROWS, gl.SliceLayout(1, SUMS))[:, None]
-        offsets = rows * (shape.HEADS * shape.SIZE) + gl.arange(0, shape.SIZE, gl.SliceLayout(0, SUMS))[None, :]
+        rows = gl.arange(0, _ROWS, gl.SliceLayout(1, OUT))[:, None]
+        offsets = rows * (shape.HEADS * shape.SIZE) + gl.arange(0, shape.SIZE, gl.SliceLayout(0, OUT))[None, :]
         out = work.out + (first_row.to(gl.int64) * shape.HEADS + head) * shape.SIZE
-        gl.store(out + offsets, means.to(out.dtype.element_ty), rows < rows_left)
+        gl.store(out + offsets, gl.convert_layout(means.to(out.dtype.element_ty), OUT), rows < rows_left)
 
 
 @gluon.jit

@@ -11,11 +11,13 @@ from fp8.numbers.kernels.codes import as_argument, encode, widen
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, prefetch_lines
 from fp8.ops.attention.batch import CONTEXT_MULTIPLE
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.attention.parts import FRACTION_BITS
 
 # A graph's table of pages is mostly unused, so programs go through it until they reach that part.
 MOST_PAGES_AT_ONCE = 512
 MOST_TILES_AT_ONCE = 64
 _TILE = tl.constexpr(CONTEXT_MULTIPLE)
+_FRACTION_BITS = tl.constexpr(FRACTION_BITS)
 
 
 class Pages(NamedTuple):
@@ -86,9 +88,31 @@ def load_rows(pages: Pages, store: tl.tensor, rows: tl.tensor, held: tl.tensor) 
 
 
 @triton.jit
-def prefetch_page(pages: Pages, page: tl.tensor, head: tl.tensor) -> None:
-    """Ask an NVIDIA GPU's L2 cache for a page. A later write to it is still seen."""
-    rows = page_rows(pages, page, head)
+def fraction_of(count: tl.tensor, fraction: tl.tensor) -> tl.tensor:
+    return (count.to(tl.int64) * fraction >> _FRACTION_BITS).to(tl.int32)
+
+
+@triton.jit
+def locate_part(parts: tl.tensor, part: tl.tensor, WINDOW: tl.constexpr, TOKENS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Its row (-1 if it is unused), the row's length, its start in the table of pages, and the part's range there."""
+    entry = parts + 5 * part
+    row, length, start = tl.load(entry), tl.load(entry + 3), tl.load(entry + 4)
+    first = tl.maximum(length - WINDOW, 0) // TOKENS if WINDOW > 0 else 0
+    count = (length + TOKENS - 1) // TOKENS - first
+    begin, end = fraction_of(count, tl.load(entry + 1)), fraction_of(count, tl.load(entry + 2))
+    return row, length, start, first + begin, first + end
+
+
+@triton.jit
+def exponent_of(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """floor(log2(x)), and two to minus that power, read off the bits."""
+    biased = x.to(tl.int32, bitcast=True) >> 23
+    return (biased - 127).to(tl.float32), ((254 - biased) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def prefetch_page(pages: Pages, rows: tl.tensor) -> None:
+    """Ask an NVIDIA GPU's L2 cache for these rows. A later write to them is still seen."""
     LINE: tl.constexpr = 1024 // pages.key_store.dtype.element_ty.primitive_bitwidth
     for offset in tl.static_range(0, pages.SIZE, LINE):
         prefetch_lines(pages.key_store + rows * pages.SIZE + offset)

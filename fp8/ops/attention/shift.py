@@ -19,7 +19,7 @@ class Shift(NamedTuple):
 
 
 def shift_attention(batch: AttentionBatch, shift: Shift) -> AttentionBatch:
-    """A row keeps its number of parts, among which the kernels divide whatever length they find."""
+    """A row keeps its parts, which are fractions of whatever length the kernels find."""
     beyond = None if batch.window else shift.beyond
     if not shift.ahead.is_cuda:
         return shift_attention_torch(batch, shift.ahead, beyond)

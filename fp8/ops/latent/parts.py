@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from fp8.numbers.kernels.launch import await_inputs
+from fp8.ops.attention import page_kernel
 
 
 class Parts(NamedTuple):
@@ -27,14 +28,14 @@ def locate_part(
     """Its row (-1 if it is unused), the row's pages or selected slots, and its range of tokens, in whole tiles."""
     if parts.KEPT > 0:
         await_inputs(EARLY, RELEASE=False)
-        row, index, count = part // per_row, part % per_row, per_row
+        row, index = part // per_row, part % per_row
         length = tl.where(tl.load(parts.slots + row) < 0, 0, tl.minimum(tl.load(parts.positions + row) + 1, parts.KEPT))
         table = parts.selection + row.to(tl.int64) * parts.KEPT
+        tiles = (length + TOKENS - 1) // TOKENS
+        begin, end = tiles * index // per_row, tiles * (index + 1) // per_row
     else:
-        entry = parts.table + 5 * part
-        row, index, count, length = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-        table = parts.pages + tl.load(entry + 4)
+        row, length, start, begin, end = page_kernel.locate_part(parts.table, part, 0, TOKENS)
+        table = parts.pages + start
         if row < 0 and part == 0:  # A step may hold only padding, and some program must still wait.
             await_inputs(EARLY, RELEASE=False)
-    tiles = (length + TOKENS - 1) // TOKENS
-    return row, table, tiles * index // count * TOKENS, tl.minimum(tiles * (index + 1) // count * TOKENS, length)
+    return row, table, begin * TOKENS, tl.minimum(end * TOKENS, length)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8.numbers.kernels.codes import encode, scale_for
-from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
+from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel, warps_for
 from fp8.numbers.kernels.operands import Source, load_row, source_of
 from fp8.numbers.product import Product
 from fp8.ops.attention.batch import AttentionBatch
@@ -95,7 +95,7 @@ def _rope_append_kernel(
     KV_HEADS_BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    release_next_kernel(EARLY)
     SIZE: tl.constexpr = pages.SIZE
     HALF: tl.constexpr = pages.SIZE // 2
     PAIRS: tl.constexpr = turns.PAIRS
@@ -112,6 +112,7 @@ def _rope_append_kernel(
     if PAIRS > 0:
         angles = turns.table + tl.load(positions + row).to(tl.int64) * (2 * PAIRS) + dims
         cos, sin = tl.load(angles, dims < PAIRS, 1.0), tl.load(angles + PAIRS, dims < PAIRS, 0.0)
+    await_inputs(EARLY, RELEASE=False)
 
     heads, kv_heads = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, KV_HEADS_BLOCK)[:, None]
     mask, kv_mask = (heads < HEADS) & (dims < HALF), (kv_heads < KV_HEADS) & (dims < HALF)

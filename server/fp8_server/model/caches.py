@@ -56,8 +56,7 @@ class Caches:
         self.by_module = {
             module: state.allocate(units[state.kind], storage, scales.get(module)) for module, state in states.items()
         }
-        self._shard = storage.shard
-        self._batch_invariant = storage.batch_invariant
+        self._storage = storage
 
     def add_kinds_of(self, other: Self) -> None:
         """Let each step have the tables that `other` needs too."""
@@ -65,11 +64,11 @@ class Caches:
 
     def tables(self, chunks: Sequence[Placed], room: Room) -> dict[str, np.ndarray]:
         """In a graph's room only the last table's size depends on `chunks`, so the graph can record addresses."""
-        room = room._replace(batch_invariant=self._batch_invariant)
+        room = room._replace(batch_invariant=self._storage.batch_invariant)
         tables: dict[str, np.ndarray] = {}
         pages: list[np.ndarray] = [np.zeros(1, np.int32)]  # An empty table would have no address.
         for index, state in self.kinds.items():
-            own = state.tables(_spans(chunks, index), room, self._shard, sum(map(len, pages)))
+            own = state.tables(_spans(chunks, index), room, self._storage, sum(map(len, pages)))
             if "pages" in own:
                 pages.append(own.pop("pages"))
             tables |= {f"{index}.{name}": table for name, table in own.items()}

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,13 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checkpoints import relative_error
+from fp8.numbers.hardware import hardware_of
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Rounding
+from fp8.ops.attention import decode_kernel, parts, twin
 from fp8.ops.attention import kernel as attention_kernel
-from fp8.ops.attention import twin
-from fp8.ops.attention.batch import NEAR_KEYS, Span, attention_tables
+from fp8.ops.attention.batch import NEAR_KEYS, AttentionBatch, Room, Span, attention_tables, upload
 from fp8.ops.attention.kv_cache import PAGE_SIZE
 from fp8.ops.attention.page_kernel import align_pages, dequantize_pages
+from fp8.ops.attention.parts import FRACTION_BITS, LEAST_STREAMED_ROWS, Readers
+from fp8.ops.attention.shift import Shift, shift_attention
 from fp8.ops.norms import Norm
 from fp8.ops.rope import HeadNorms, rope_append_torch
 from fp8.ops.rope import kernel as rope_kernel
@@ -70,7 +74,8 @@ def exact_attention(queries, cache, spans, window):
 
 def assert_attends_right(ops, cache, spans, group, window=None, padding=0, query_size=1.0, limit=LIMIT):
     device = cache.keys.device
-    batch = batch_of(spans, cache.kv_heads, device, padding, window)
+    streams = Readers.of(cache.kv_heads, cache.head_size, hardware_of(device)).streams
+    batch = batch_of(spans, cache.kv_heads, device, padding, window, streams)
     real = batch.slots >= 0
     queries = (randn(len(real), cache.kv_heads * group, cache.head_size) * query_size).to(device, KERNEL_DTYPE)
     queries[~real] = torch.nan
@@ -193,7 +198,7 @@ def test_far_tiles_hold_the_nearest_codes_under_their_largest_scale(kind, device
 def test_every_key_is_laid_out_in_the_form_in_which_a_query_reads_it(shapes):
     spans, _ = scattered_spans(shapes)
 
-    tables = attention_tables(spans, room_for(spans), 2, None)
+    tables = attention_tables(spans, room_for(spans), Readers(2), None)
 
     wanted = np.zeros_like(tables["tile_uses"])
     for _, rows, position, place in tables["query_tiles"]:
@@ -262,6 +267,63 @@ def test_programs_that_take_turns_with_and_without_far_keys_match_float64(kind, 
     )
 
 
+@ON_HOPPER
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "size", "window"), [(8, 4, 128, None), (4, 12, 128, 45), (12, 1, 64, 300)]
+)
+def test_streams_that_run_from_row_to_row_match_float64(kind, kv_heads, group, size, window, device, monkeypatch):
+    monkeypatch.setattr(decode_kernel, "_attend_parts", None)
+    cache, spans = filled(kind, [(start, 1) for start in (0, 31, 32, 9000, *range(5, 900, 31))], kv_heads, size, device)
+
+    assert_attends_right(attention_kernel, cache, spans, group, window, padding=3)
+    assert_attends_right(attention_kernel, cache, spans[:1], group, window, padding=LEAST_STREAMED_ROWS)
+
+
+@ON_HOPPER
+def test_streams_keep_very_small_scales(device):
+    cache, spans = filled("per-token", [(200, 1)] * LEAST_STREAMED_ROWS, 4, 64, device, 1e-6, value_size=0.0005)
+
+    assert_attends_right(attention_kernel, cache, spans, group=3, query_size=1e6)
+
+
+@pytest.mark.parametrize("rows", [2, pytest.param(40, marks=ON_GPU)])
+@pytest.mark.parametrize("window", [None, 70])
+def test_parts_cover_rows_that_the_device_has_lengthened(rows, window, device):
+    cache, later = filled("per-token", [(35 + 61 * row, 1) for row in range(rows)], 4, 64, device)
+    earlier = [span._replace(start=span.start - 16) for span in later]
+    streams = Readers.of(4, 64, hardware_of(device)).streams
+    ahead = torch.full((rows,), 16, dtype=torch.int32, device=device)
+    batch = shift_attention(batch_of(earlier, 4, device, 0, window, streams), Shift(ahead))
+    queries = randn(rows, 8, 64).to(device, KERNEL_DTYPE)
+
+    result = attention_kernel.attend(queries, cache, batch, None)
+
+    for actual, wanted in zip(result, exact_attention(queries, cache, later, window), strict=True):
+        assert relative_error(actual, wanted) < LIMIT
+
+
+@ON_GPU
+def test_with_batch_invariance_a_row_has_the_same_bits_alone_and_in_any_stream(device):
+    cache, spans = filled("per-token", [(131 * row, 1) for row in range(50)], 8, 128, device)
+    queries, readers = randn(50, 32, 128).to(device, KERNEL_DTYPE), Readers.of(8, 128, hardware_of(device))
+
+    def attend(first, end):
+        tables = attention_tables(spans[first:end], Room(end - first, end - first, batch_invariant=True), readers, None)
+        batch = AttentionBatch(spans[first:end], None, **upload(tables, device))
+        return attention_kernel.attend(queries[first:end], cache, batch, None)
+
+    assert same_bytes(attend(0, 50), torch.cat([attend(row, row + 1) for row in range(50)]))
+
+
+def test_the_other_kernel_reads_parts_that_were_cut_for_streams(device, monkeypatch):
+    monkeypatch.setattr(Readers, "of", lambda kv_heads, *_: Readers(kv_heads, streams=3))
+    monkeypatch.setattr(parts, "LEAST_STREAMED_ROWS", 1)
+    cache, spans = filled("per-token", MIXED[:4], 1, 64, device)
+
+    assert_attends_right(attention_kernel, cache, spans, group=17)
+
+
 @ON_GPU
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_sm_80_variants_run(kind, device, pretend):
@@ -305,18 +367,50 @@ def test_the_last_pages_of_a_cache_beyond_2_to_the_31_elements_read_back(device)
 
     assert relative_error(list(held(cache, span))[1].flatten(1), qkv[0, :, 40 * 128 :]) < 0.03
     assert_attends_right(attention_kernel, cache, [Span(span.length - 1, 1, span.pages), span], group=4)
+    assert_attends_right(attention_kernel, cache, [Span(span.length - 1, 1, span.pages)] * LEAST_STREAMED_ROWS, group=4)
 
 
-@given(st.lists(st.integers(0, 9000), min_size=1, max_size=40), st.integers(0, 8), st.sampled_from([1, 8, 64]))
-def test_decode_tables_keep_their_size_and_give_every_row_its_parts(starts, padding, kv_heads):
+def page_ranges(tables, window=None):
+    """Each part's row, and its first and last page, counted from the first that the row sees."""
+    for row, begin, end, length, _ in tables["parts"][: tables["part_starts"][-1]].tolist():
+        count = -(-length // PAGE_SIZE) - (max(length - window, 0) // PAGE_SIZE if window else 0)
+        yield row, count * begin >> FRACTION_BITS, count * end >> FRACTION_BITS, count
+
+
+@given(
+    st.lists(st.integers(0, 9000), min_size=1, max_size=40),
+    st.sampled_from([0, 5, 40]),
+    st.builds(Readers, st.sampled_from([1, 8, 64]), st.sampled_from([0, 7, 66])),
+    st.sampled_from([None, 100]),
+    st.booleans(),
+)
+def test_decode_tables_keep_their_size_and_have_every_page_read_once(starts, padding, readers, window, invariant):
     spans, _ = scattered_spans([(start, 1) for start in starts])
-    room = room_for(spans, padding)
+    room = room_for(spans, padding)._replace(batch_invariant=invariant)
 
-    tables, recorded = attention_tables(spans, room, kv_heads, None), attention_tables([], room, kv_heads, None)
+    tables, recorded = attention_tables(spans, room, readers, window), attention_tables([], room, readers, window)
 
     assert all(tables[name].shape == recorded[name].shape for name in tables if name != "pages")
+    ranges = list(page_ranges(tables, window))
     for row, span in enumerate(spans):
-        parts = tables["parts"][tables["part_starts"][row] : tables["part_starts"][row + 1]].tolist()
-        first_page = parts[0][4]
-        assert parts == [[row, index, len(parts), span.start + 1, first_page] for index in range(len(parts))]
-        assert tables["pages"][first_page : first_page + len(span.pages)].tolist() == list(span.pages)
+        first, end = tables["part_starts"][row : row + 2]
+        read = [(owner, page) for owner, begin, stop, _ in ranges[first:end] for page in range(begin, stop)]
+        assert read == [(row, page) for page in range(ranges[first][3])]
+        _, _, _, length, start = tables["parts"][first]
+        assert length == span.start + 1
+        assert tables["pages"][start : start + len(span.pages)].tolist() == list(span.pages)
+    assert (tables["parts"][len(ranges) :, 0] == -1).all()
+    if len(streams := tables["stream_starts"].tolist()) > 1:
+        assert streams == sorted(streams)
+        assert (streams[0], streams[-1]) == (0, len(ranges))
+
+
+@given(st.lists(st.integers(500, 9000), min_size=LEAST_STREAMED_ROWS, max_size=70))
+def test_streams_get_equal_shares_of_ragged_rows(starts):
+    spans, _ = scattered_spans([(start, 1) for start in starts])
+
+    tables = attention_tables(spans, room_for(spans), Readers(8, streams=33), None)
+
+    sizes = [end - begin for _, begin, end, _ in page_ranges(tables)]
+    shares = [sum(sizes[first:end]) for first, end in pairwise(tables["stream_starts"])]
+    assert max(shares) - min(shares) <= 1

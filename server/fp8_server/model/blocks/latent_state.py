@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables
+from fp8.ops.attention.parts import Readers
 from fp8.ops.latent.cache import LatentCache, LatentSizes
 from fp8.ops.latent.twin import read, slots_of
 from fp8.ops.latent.weights import table_heads
 from fp8_loaders.weights import KvScales
 from fp8_server.model.blocks.state import KvState, Storage
-from fp8_server.model.blocks.weights import Features, Shard
+from fp8_server.model.blocks.weights import Features
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -42,8 +43,9 @@ class LatentState(KvState):
             units, self.sizes, storage.dtype, storage.device, fp8=storage.fp8, stored_scale=stored
         )
 
-    def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
-        return attention_tables(spans, room, table_heads(len(self.query_heads.units_of(shard))), None, pages_from)
+    def tables(self, spans: Sequence[Span], room: Room, storage: Storage, pages_from: int) -> dict[str, np.ndarray]:
+        readers = Readers(table_heads(len(self.query_heads.units_of(storage.shard))))
+        return attention_tables(spans, room, readers, None, pages_from)
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> LatentBatch:
         return LatentBatch(spans, None, **tables, pages=pages, selection=[])

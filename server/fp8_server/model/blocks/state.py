@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fp8.numbers.hardware import hardware_of
 from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables
 from fp8.ops.attention.kv_cache import FP8_OPERAND_HEAD_SIZES, PAGE_SIZE, KvCache, page_bytes
+from fp8.ops.attention.parts import Readers
 from fp8.ops.attention.twin import read_context
 from fp8.ops.recurrent.state import RecurrentBatch, RecurrentCache, recurrent_tables
 from fp8_loaders.weights import KvScales
@@ -44,7 +46,7 @@ class State(Protocol):
 
     def allocate(self, units: int, storage: Storage, scales: KvScales | None) -> Any: ...
 
-    def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
+    def tables(self, spans: Sequence[Span], room: Room, storage: Storage, pages_from: int) -> dict[str, np.ndarray]:
         """What this kind's kernels must know of a step. Any `pages` join other kinds', at `pages_from`."""
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> Any:
@@ -106,8 +108,9 @@ class KvState:
     def takes_fp8_operands(self) -> bool:
         return self.heads.width in FP8_OPERAND_HEAD_SIZES and not self.kind.window
 
-    def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
-        return attention_tables(spans, room, len(self.heads.units_of(shard)), self.kind.window, pages_from)
+    def tables(self, spans: Sequence[Span], room: Room, storage: Storage, pages_from: int) -> dict[str, np.ndarray]:
+        readers = Readers.of(len(self.heads.units_of(storage.shard)), self.heads.width, hardware_of(storage.device))
+        return attention_tables(spans, room, readers, self.kind.window, pages_from)
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> AttentionBatch:
         return AttentionBatch(spans, self.kind.window, **tables, pages=pages)
@@ -152,7 +155,7 @@ class RecurrentState:
             torch.empty(journal_shape, dtype=torch.float32, device=device) if drafts else None,
         )
 
-    def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
+    def tables(self, spans: Sequence[Span], room: Room, storage: Storage, pages_from: int) -> dict[str, np.ndarray]:
         return recurrent_tables(spans, room)
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> RecurrentBatch:

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8.ops.attention.batch import DECODE_WAVE, AttentionBatch, Room, Span, attention_tables
+from fp8.ops.attention.batch import AttentionBatch, Room, Span, attention_tables
 from fp8.ops.attention.kv_cache import PAGE_SIZE
+from fp8.ops.attention.parts import DECODE_WAVE, Readers
 from fp8.ops.lookup import look_up
 from fp8_loaders.weights import KvScales
 from fp8_server.model.blocks.state import PageKind, State, StepState, Storage
-from fp8_server.model.blocks.weights import Shard
 from fp8_server.model.decoder import Decoder
 from fp8_server.model.drafters.base import DrafterPlan, Pass, Round
 
@@ -32,8 +32,8 @@ class History:
         """Padding, whose slot is -1, goes to the extra last entry."""
         return torch.zeros(units * PAGE_SIZE + 1, dtype=torch.int32, device=storage.device)
 
-    def tables(self, spans: Sequence[Span], room: Room, shard: Shard, pages_from: int) -> dict[str, np.ndarray]:
-        return attention_tables(spans, room, DECODE_WAVE, None, pages_from)
+    def tables(self, spans: Sequence[Span], room: Room, storage: Storage, pages_from: int) -> dict[str, np.ndarray]:
+        return attention_tables(spans, room, Readers(DECODE_WAVE), None, pages_from)
 
     def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> AttentionBatch:
         return AttentionBatch(spans, None, **tables, pages=pages)

@@ -6,6 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from fp8.ops.attention.batch import Span, attention_tables
+from fp8.ops.attention.parts import Readers
 from fp8.ops.recurrent.state import recurrent_tables
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.packing import graph_rooms, pack
@@ -52,7 +53,7 @@ def test_a_replayed_steps_tables_have_the_shapes_that_its_graph_was_recorded_wit
     def shapes(chunks):
         paged = [Span(chunk.start, chunk.length, array("i", [0] * 20)) for chunk in chunks]
         slotted = [Span(chunk.start, chunk.length, array("i", [0, 1])) for chunk in chunks]
-        tables = attention_tables(paged, packing.room, 2, window) | recurrent_tables(slotted, packing.room)
+        tables = attention_tables(paged, packing.room, Readers(4, 9), window) | recurrent_tables(slotted, packing.room)
         return {name: table.shape for name, table in tables.items() if name != "pages"}
 
     assert shapes(plan.chunks) == shapes([])

@@ -1,0 +1,95 @@
+"""Cutting the contexts of single tokens into parts, which programs read at once and a last kernel merges."""
+
+import math
+from bisect import bisect_left
+from typing import NamedTuple
+
+import numpy as np
+
+from fp8.numbers.hardware import Hardware
+from fp8.ops.attention.kv_cache import PAGE_SIZE
+
+# A part's two ends are fractions of its row's pages, in so many bits. They hold when the device lengthens the row.
+FRACTION_BITS = 30
+# Decode attention's programs that a large GPU runs at once. A few more would leave most of it idle while they finish.
+DECODE_WAVE = 1024
+MOST_PARTS_PER_ROW = 64
+# For batch invariance a row has a part for every so many pages, up to this many.
+INVARIANT_PART_PAGES = 12
+MOST_INVARIANT_PARTS = 12
+# A program of Hopper's streaming kernel reads so many KV heads. With fewer rows, it takes too long to start.
+STREAMED_HEADS = 4
+LEAST_STREAMED_ROWS = 16
+
+
+class Readers(NamedTuple):
+    """The programs that will read the parts."""
+
+    kv_heads: int
+    streams: int = 0  # If any, the pages are shared out among so many, which each take one part after another.
+
+    @classmethod
+    def of(cls, kv_heads: int, head_size: int, hardware: Hardware) -> "Readers":
+        can_stream = hardware.capability == 90 and kv_heads % STREAMED_HEADS == 0 and head_size in (64, 128)
+        return cls(kv_heads, hardware.processors * STREAMED_HEADS // kv_heads if can_stream else 0)
+
+
+def split_rows(
+    lengths: np.ndarray, page_starts: np.ndarray, readers: Readers, window: int | None, batch_invariant: bool
+) -> dict[str, np.ndarray]:
+    """The tables of an `AttentionBatch` that tell of parts. Their sizes depend on the number of rows alone."""
+    rows = len(lengths)
+    page_counts = -(-lengths.astype(np.int64) // PAGE_SIZE)
+    if window:
+        page_counts -= np.maximum(lengths - window, 0) // PAGE_SIZE
+    # Places count the pages of all rows in turn.
+    row_edges = np.concatenate(([0], np.cumsum(page_counts)))
+    streams = readers.streams if batch_invariant or rows >= LEAST_STREAMED_ROWS else 0
+    stream_edges = _share_out(page_counts, streams) if streams else row_edges[:1]
+    if batch_invariant:
+        counts = np.minimum(-(-page_counts // INVARIANT_PART_PAGES), MOST_INVARIANT_PARTS)
+        edges, room = _cut_evenly(row_edges, counts), rows * MOST_INVARIANT_PARTS
+    elif streams:
+        edges, room = np.union1d(row_edges, stream_edges), rows + streams
+    else:
+        counts, room = _count_parts(page_counts, readers.kv_heads)
+        edges = _cut_evenly(row_edges, counts)
+
+    owners = np.searchsorted(row_edges, edges[:-1], "right") - 1
+    parts = np.full((room, 5), -1, np.int32)
+    used = parts[: len(owners)]
+    used[:, 0], used[:, 3], used[:, 4] = owners, lengths[owners], page_starts[owners]
+    for column, places in ((1, edges[:-1]), (2, edges[1:])):
+        used[:, column] = -(((row_edges[owners] - places) << FRACTION_BITS) // page_counts[owners])
+    return {
+        "part_starts": np.searchsorted(edges, row_edges),
+        "stream_starts": np.searchsorted(edges, stream_edges),
+        "parts": parts,
+    }
+
+
+def _least_part(page_counts: np.ndarray) -> int:
+    """One program merges a row's parts in turn, so more of them pay only as the square root of its length."""
+    return math.isqrt(int(page_counts.max(initial=1)) // 4) + 1
+
+
+def _share_out(page_counts: np.ndarray, streams: int) -> np.ndarray:
+    """Equal shares, wherever rows end, so that all streams finish together."""
+    total = int(page_counts.sum())
+    used = min(max(total // _least_part(page_counts), 1), streams)
+    return np.minimum(np.arange(streams + 1), used) * total // used
+
+
+def _count_parts(page_counts: np.ndarray, kv_heads: int) -> tuple[np.ndarray, int]:
+    """For each row, so that a long one does not hold up the others. Also the most that so many rows can have."""
+    rows, wave = len(page_counts), max(DECODE_WAVE // kv_heads, 1)
+    room = min(-(-2 * rows // wave) * wave, rows * MOST_PARTS_PER_ROW)
+    sizes = range(_least_part(page_counts), int(page_counts.max(initial=1)) + 2)
+    pages_per_part = sizes[bisect_left(sizes, True, key=lambda size: -(-page_counts // size).sum() <= room)]
+    return -(-page_counts // pages_per_part), room
+
+
+def _cut_evenly(row_edges: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    owners = np.repeat(np.arange(len(counts)), counts)
+    indices = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    return np.append(row_edges[owners] + np.diff(row_edges)[owners] * indices // counts[owners], row_edges[-1])

@@ -1,0 +1,239 @@
+"""Attention for many single tokens on Hopper, in Gluon. It does what `decode_kernel` does, nearer the memory's limit.
+
+A program stays on its processor and reads its share of all pages. One warp fetches them by TMA, and goes on from one
+part to the next without a pause. Each of the other warps has one KV head, which is the first axis of every tensor.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from fp8.numbers.kernels.codes import widen_pairs
+from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel
+from fp8.numbers.kernels.rings import (
+    await_other_warps,
+    await_slot,
+    barriers,
+    claim_slot,
+    free_slot,
+    slots_for,
+    tiles_of,
+)
+from fp8.ops.attention.batch import AttentionBatch
+from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.attention.page_kernel import Pages, exponent_of, locate_part, pages_of, prefetch_page
+from fp8.ops.attention.parts import STREAMED_HEADS
+
+LARGEST_GROUP = 16
+RING_BYTES = 96 << 10  # Twice as much was measured to be slower.
+_HEADS = gl.constexpr(STREAMED_HEADS)
+_TOKENS = gl.constexpr(PAGE_SIZE)
+_SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [STREAMED_HEADS, 1, 1], [1, 16, 8]))
+
+
+class _Work(NamedTuple):
+    parts: Any
+    page_table: Any
+    first_part: Any
+    end_part: Any
+
+
+class _Shape(NamedTuple):
+    WINDOW: gl.constexpr
+    GROUP: gl.constexpr
+    GROUP_BLOCK: gl.constexpr
+    STAGES: gl.constexpr
+
+
+def attend_parts(queries: Tensor, cache: KvCache, batch: AttentionBatch, means: Tensor, log_weights: Tensor) -> None:
+    group = queries.shape[1] // cache.kv_heads
+    # Hardware transposes only 16-bit elements, so codes of values go in pairs.
+    stores = [cache.keys, cache.values if cache.key_scales is None else cache.values.view(torch.int16)]
+    sources = [tiles_of(store.flatten(0, 1), [STREAMED_HEADS, *store.shape[2:]]) for store in stores]
+    scales = [
+        tiles_of(each.flatten(0, 1), [STREAMED_HEADS, PAGE_SIZE], swizzled=False)
+        if each is not None and cache.scales_per_token
+        else None
+        for each in (cache.key_scales, cache.value_scales)
+    ]
+    stages = RING_BYTES // (2 * STREAMED_HEADS * PAGE_SIZE * cache.head_size * cache.keys.itemsize)
+    shape = (batch.window or 0, group, max(power_of_two_above(group), 8), max(stages, 2))
+    _stream_kernel[(cache.kv_heads // STREAMED_HEADS, batch.streams)](
+        queries,
+        pages_of(cache),
+        *sources,
+        *scales,
+        batch.stream_starts,
+        batch.parts,
+        batch.pages,
+        means,
+        log_weights,
+        math.log2(math.e) / math.sqrt(cache.head_size),
+        _Shape(*map(gl.constexpr, shape)),
+        num_warps=STREAMED_HEADS,
+        maxnreg=168,  # Leaves room on the processor for the small kernels before and after it.
+        **launch_options(queries.device),
+    )
+
+
+@gluon.jit
+def _stream_kernel(
+    queries: gl.tensor,
+    pages: Pages,
+    keys: tma.tensor_descriptor,
+    values: tma.tensor_descriptor,
+    key_scales: tma.tensor_descriptor,
+    value_scales: tma.tensor_descriptor,
+    stream_starts: gl.tensor,
+    parts: gl.tensor,
+    page_table: gl.tensor,
+    means: gl.tensor,
+    log_weights: gl.tensor,
+    score_scale: gl.tensor,
+    shape: _Shape,
+    EARLY: gl.constexpr,
+) -> None:
+    release_next_kernel(EARLY)
+    stream = stream_starts + gl.program_id(1)
+    work = _Work(parts, page_table, gl.load(stream), gl.load(stream + 1))
+    sources = (keys, values, key_scales, value_scales) if pages.SCALES == "token" else (keys, values)
+    # The barriers of the keys' ring stand for the other slots too.
+    slots = [slots_for(source, shape.STAGES) for source in sources]
+    ring = (slots[0], barriers(shape.STAGES, 1), barriers(shape.STAGES, 1))
+    gl.warp_specialize(
+        [
+            (_attend, (work, pages, ring, slots, queries, means, log_weights, score_scale, shape, EARLY)),
+            (_fetch, (work, pages, ring, slots, sources, shape, EARLY)),
+        ],
+        [1],
+        [40],
+    )
+
+
+@gluon.jit
+def _fetch(
+    work: _Work, pages: Pages, ring: gl.tuple, slots: gl.tuple, sources: gl.tuple, shape: _Shape, EARLY: gl.constexpr
+) -> None:
+    first_head = gl.program_id(0) * _HEADS
+    fetched = gl.to_tensor(0)
+    for part in range(work.first_part, work.end_part):
+        _row, _length, start, begin, end = locate_part(work.parts, part, shape.WINDOW, _TOKENS)
+        if part == work.first_part:
+            rows = gl.arange(0, _HEADS * _TOKENS, gl.BlockedLayout([1], [32], [1], [0])) + first_head * _TOKENS
+            for page in range(begin, gl.minimum(begin + shape.STAGES, end)):
+                prefetch_page(
+                    pages, gl.load(work.page_table + start + page).to(gl.int64) * pages.HEADS * _TOKENS + rows
+                )
+            await_inputs(EARLY, RELEASE=False)
+        for page in range(begin, end):
+            head = gl.load(work.page_table + start + page) * pages.HEADS + first_head
+            filled = claim_slot(ring, fetched)
+            mbarrier.expect(filled, 2 * sources[0].block_type.nbytes + (len(sources) - 2) * _HEADS * _TOKENS * 4)
+            for each in gl.static_range(len(sources)):
+                slot = slots[each].index(fetched % shape.STAGES)
+                tma.async_copy_global_to_shared(sources[each], [head, 0, 0] if each < 2 else [head, 0], filled, slot)
+            fetched += 1
+
+
+@gluon.jit
+def _attend(
+    work: _Work,
+    pages: Pages,
+    ring: gl.tuple,
+    slots: gl.tuple,
+    queries: gl.tensor,
+    means: gl.tensor,
+    log_weights: gl.tensor,
+    score_scale: gl.tensor,
+    shape: _Shape,
+    EARLY: gl.constexpr,
+) -> None:
+    CODED: gl.constexpr = pages.SCALES != "none"
+    PAIRED: gl.constexpr = 2 if CODED else 1
+    KEYS: gl.constexpr = gl.DotOperandLayout(0, _SUMS, 2 * PAIRED)
+    VALUES: gl.constexpr = gl.DotOperandLayout(0, _SUMS, 2)
+    heads, members = gl.program_id(0) * _HEADS + _along(0, _HEADS, _SUMS), _along(2, shape.GROUP_BLOCK, _SUMS)
+    taken = gl.to_tensor(0)
+    await_inputs(EARLY, RELEASE=False)
+    for part in range(work.first_part, work.end_part):
+        row, length, _start, begin, end = locate_part(work.parts, part, shape.WINDOW, _TOKENS)
+        query, factor = _load_query(queries, row, pages, shape, gl.DotOperandLayout(1, _SUMS, 2 * PAIRED))
+        factor *= score_scale
+        if pages.SCALES == "head":
+            factor *= gl.load(pages.key_scales + heads)
+        peak = gl.full([_HEADS, shape.GROUP_BLOCK], -1e30, gl.float32, gl.SliceLayout(1, _SUMS))
+        totals = gl.zeros([_HEADS, _TOKENS, shape.GROUP_BLOCK], gl.float32, _SUMS)
+        sums = gl.zeros([_HEADS, pages.SIZE // PAIRED, shape.GROUP_BLOCK], gl.float32, _SUMS)
+        odd_sums = gl.zeros_like(sums)
+        for page in range(begin, end):
+            left, slot = length - page * _TOKENS, taken % shape.STAGES
+            held = _along(1, _TOKENS, _SUMS) < left
+            if shape.WINDOW > 0:
+                held &= _along(1, _TOKENS, _SUMS) >= left - shape.WINDOW
+            await_slot(ring, taken)
+            scores = mma_v2(slots[0].index(slot).load(KEYS).to(query.dtype), query, gl.zeros_like(totals)) * factor
+            if pages.SCALES == "token":
+                scores *= slots[2].index(slot).load(gl.SliceLayout(2, _SUMS))[:, :, None]
+                value_scales = gl.where(held, slots[3].index(slot).load(gl.SliceLayout(2, _SUMS))[:, :, None], 0.0)
+                exponents, inverses = exponent_of(value_scales)
+                scores += exponents
+            values = slots[1].index(slot).permute((0, 2, 1)).load(VALUES)
+            if left < _TOKENS:  # The rest of the page may be NaN.
+                values = gl.where(_along(2, _TOKENS, VALUES) < left, values, gl.zeros_like(values))
+            scores = gl.where(held, scores, float("-inf"))
+            new_peak = gl.maximum(peak, gl.max(scores, 1))
+            weights, decay = gl.exp2(scores - new_peak[:, None, :]), gl.exp2(peak - new_peak)[:, None, :]
+            peak = new_peak
+            if pages.SCALES == "token":
+                totals, weights = totals * decay + weights * inverses, weights * (value_scales * inverses)
+            else:
+                totals = totals * decay + weights
+            weights = gl.convert_layout(weights.to(query.dtype), gl.DotOperandLayout(1, _SUMS, 2))
+            if CODED:
+                values, odd_values = widen_pairs(values, gl.float8e4nv, True)
+                odd_sums = mma_v2(odd_values, weights, odd_sums * decay)
+            sums = mma_v2(values, weights, sums * decay)
+            await_other_warps()
+            free_slot(ring, taken)
+            taken += 1
+
+        total = gl.sum(totals, 1)[:, None, :]
+        gain = 1.0 / gl.where(total == 0, 1.0, total)
+        if pages.SCALES == "head":
+            gain *= gl.load(pages.value_scales + heads)
+        out_rows = (part * pages.HEADS + heads) * shape.GROUP + members
+        places = means + out_rows * pages.SIZE + PAIRED * _along(1, pages.SIZE // PAIRED, _SUMS)
+        gl.store(places, sums * gain, members < shape.GROUP)
+        if CODED:
+            gl.store(places + 1, odd_sums * gain, members < shape.GROUP)
+        gl.store(log_weights + out_rows, peak[:, None, :] + gl.log2(total), members < shape.GROUP)
+
+
+@gluon.jit
+def _load_query(
+    queries: gl.tensor, row: gl.tensor, pages: Pages, shape: _Shape, LAYOUT: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """[heads, features, members of the group], and what it has been divided by."""
+    members = _along(2, shape.GROUP_BLOCK, LAYOUT)
+    heads = (row * pages.HEADS + gl.program_id(0) * _HEADS + _along(0, _HEADS, LAYOUT)) * shape.GROUP + members
+    query = gl.load(queries + (heads * pages.SIZE + _along(1, pages.SIZE, LAYOUT)), members < shape.GROUP, 0.0)
+    factor = gl.full([_HEADS, shape.GROUP_BLOCK], 1.0, gl.float32, gl.SliceLayout(1, _SUMS))
+    if pages.SCALES != "none":
+        _, inverse = exponent_of(gl.maximum(gl.max(gl.abs(query.to(gl.float32)), 1), 1e-30) * (1.0 / 256.0))
+        query = (query.to(gl.float32) * inverse[:, None, :]).to(gl.float16)
+        factor /= gl.convert_layout(inverse, factor.type.layout)
+    return query, factor[:, None, :]
+
+
+@gluon.jit
+def _along(AXIS: gl.constexpr, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Indices along one of three axes."""
+    LAST: gl.constexpr = 1 if AXIS == 2 else 2
+    FIRST: gl.constexpr = 1 if AXIS == 0 else 0
+    return gl.arange(0, COUNT, gl.SliceLayout(FIRST, gl.SliceLayout(LAST, LAYOUT))).expand_dims(FIRST).expand_dims(LAST)
