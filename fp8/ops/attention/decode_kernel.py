@@ -46,6 +46,7 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
     means = torch.empty((count, heads, block), dtype=torch.float32, device=queries.device)
     log_weights = torch.empty((count, heads), dtype=torch.float32, device=queries.device)
     options, hardware = launch_options(queries.device), hardware_of(queries.device)
+    # Layers of other shapes may share these tables, and either kernel can read any parts.
     can_stream = Readers.of(cache.kv_heads, size, hardware).streams and group <= stream_kernel.LARGEST_GROUP
     if batch.streams and can_stream and queries.itemsize == 2:
         stream_kernel.attend_parts(queries, cache, batch, means, log_weights)
@@ -74,7 +75,8 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
 
 def _attend_parts(queries: Tensor, cache: KvCache, batch: AttentionBatch, means: Tensor, log_weights: Tensor) -> None:
     count, heads, block = means.shape
-    group, hardware = heads // cache.kv_heads, hardware_of(queries.device)
+    group = heads // cache.kv_heads
+    hardware = hardware_of(queries.device)
     page_bytes = 2 * PAGE_SIZE * cache.head_size * cache.keys.itemsize
     _attend_part_kernel[(count * cache.kv_heads,)](
         queries,

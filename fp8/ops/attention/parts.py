@@ -17,9 +17,8 @@ MOST_PARTS_PER_ROW = 64
 # For batch invariance a row has a part for every so many pages, up to this many.
 INVARIANT_PART_PAGES = 12
 MOST_INVARIANT_PARTS = 12
-# A program of Hopper's streaming kernel reads so many KV heads. With fewer rows, it takes too long to start.
-STREAMED_HEADS = 4
-LEAST_STREAMED_ROWS = 16
+STREAMED_HEADS = 4  # The KV heads that one program of Hopper's streaming kernel reads.
+LEAST_STREAMED_ROWS = 16  # With fewer, that kernel's slower start outweighs its faster reading.
 
 
 class Readers(NamedTuple):
@@ -34,6 +33,16 @@ class Readers(NamedTuple):
         return cls(kv_heads, hardware.processors * STREAMED_HEADS // kv_heads if can_stream else 0)
 
 
+class _Cuts(NamedTuple):
+    """Each part has the stretch of its owner's row from `begins / wholes` to `ends / wholes`."""
+
+    owners: np.ndarray
+    begins: np.ndarray
+    ends: np.ndarray
+    wholes: np.ndarray
+    room: int  # The most parts that so many rows can have.
+
+
 def split_rows(
     lengths: np.ndarray, page_starts: np.ndarray, readers: Readers, window: int | None, batch_invariant: bool
 ) -> dict[str, np.ndarray]:
@@ -42,30 +51,42 @@ def split_rows(
     page_counts = -(-lengths.astype(np.int64) // PAGE_SIZE)
     if window:
         page_counts -= np.maximum(lengths - window, 0) // PAGE_SIZE
-    # Places count the pages of all rows in turn.
+    # Edges count the pages of all rows in turn.
     row_edges = np.concatenate(([0], np.cumsum(page_counts)))
     streams = readers.streams if batch_invariant or rows >= LEAST_STREAMED_ROWS else 0
     stream_edges = _share_out(page_counts, streams) if streams else row_edges[:1]
     if batch_invariant:
         counts = np.minimum(-(-page_counts // INVARIANT_PART_PAGES), MOST_INVARIANT_PARTS)
-        edges, room = _cut_evenly(row_edges, counts), rows * MOST_INVARIANT_PARTS
+        cuts = _cut_evenly(counts, rows * MOST_INVARIANT_PARTS)
     elif streams:
-        edges, room = np.union1d(row_edges, stream_edges), rows + streams
+        cuts = _cut_between_streams(row_edges, stream_edges)
     else:
-        counts, room = _count_parts(page_counts, readers.kv_heads)
-        edges = _cut_evenly(row_edges, counts)
+        cuts = _cut_evenly(*_count_parts(page_counts, readers.kv_heads))
 
-    owners = np.searchsorted(row_edges, edges[:-1], "right") - 1
-    parts = np.full((room, 5), -1, np.int32)
-    used = parts[: len(owners)]
-    used[:, 0], used[:, 3], used[:, 4] = owners, lengths[owners], page_starts[owners]
-    for column, places in ((1, edges[:-1]), (2, edges[1:])):
-        used[:, column] = -(((row_edges[owners] - places) << FRACTION_BITS) // page_counts[owners])
+    owners = cuts.owners
+    begins, ends = (-(-(each << FRACTION_BITS) // cuts.wholes) for each in (cuts.begins, cuts.ends))
+    parts = np.full((cuts.room, 5), -1, np.int32)
+    parts[: len(owners)] = np.stack((owners, begins, ends, lengths[owners], page_starts[owners]), axis=1)
+    part_edges = row_edges[owners] + page_counts[owners] * cuts.begins // cuts.wholes
     return {
-        "part_starts": np.searchsorted(edges, row_edges),
-        "stream_starts": np.searchsorted(edges, stream_edges),
+        "part_starts": np.searchsorted(part_edges, row_edges),
+        "stream_starts": np.searchsorted(part_edges, stream_edges),
         "parts": parts,
     }
+
+
+def _cut_evenly(counts: np.ndarray, room: int) -> _Cuts:
+    owners = np.repeat(np.arange(len(counts)), counts)
+    indices = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    return _Cuts(owners, indices, indices + 1, counts[owners], room)
+
+
+def _cut_between_streams(row_edges: np.ndarray, stream_edges: np.ndarray) -> _Cuts:
+    edges = np.union1d(row_edges, stream_edges)
+    owners = np.searchsorted(row_edges, edges[:-1], "right") - 1
+    firsts = row_edges[owners]
+    room = len(row_edges) + len(stream_edges) - 2
+    return _Cuts(owners, edges[:-1] - firsts, edges[1:] - firsts, np.diff(row_edges)[owners], room)
 
 
 def _least_part(page_counts: np.ndarray) -> int:
@@ -82,14 +103,9 @@ def _share_out(page_counts: np.ndarray, streams: int) -> np.ndarray:
 
 def _count_parts(page_counts: np.ndarray, kv_heads: int) -> tuple[np.ndarray, int]:
     """For each row, so that a long one does not hold up the others. Also the most that so many rows can have."""
-    rows, wave = len(page_counts), max(DECODE_WAVE // kv_heads, 1)
+    rows = len(page_counts)
+    wave = max(DECODE_WAVE // kv_heads, 1)
     room = min(-(-2 * rows // wave) * wave, rows * MOST_PARTS_PER_ROW)
     sizes = range(_least_part(page_counts), int(page_counts.max(initial=1)) + 2)
     pages_per_part = sizes[bisect_left(sizes, True, key=lambda size: -(-page_counts // size).sum() <= room)]
     return -(-page_counts // pages_per_part), room
-
-
-def _cut_evenly(row_edges: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    owners = np.repeat(np.arange(len(counts)), counts)
-    indices = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-    return np.append(row_edges[owners] + np.diff(row_edges)[owners] * indices // counts[owners], row_edges[-1])

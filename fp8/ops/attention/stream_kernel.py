@@ -34,6 +34,7 @@ LARGEST_GROUP = 16
 RING_BYTES = 96 << 10  # Twice as much was measured to be slower.
 _HEADS = gl.constexpr(STREAMED_HEADS)
 _TOKENS = gl.constexpr(PAGE_SIZE)
+_KEYS, _VALUES, _KEY_SCALES, _VALUE_SCALES = map(gl.constexpr, range(4))  # Among the sources, and their slots.
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [STREAMED_HEADS, 1, 1], [1, 16, 8]))
 
 
@@ -52,6 +53,7 @@ class _Shape(NamedTuple):
 
 
 def attend_parts(queries: Tensor, cache: KvCache, batch: AttentionBatch, means: Tensor, log_weights: Tensor) -> None:
+    """For each part, fill `means` [parts, heads, size] and `log_weights` [parts, heads]."""
     group = queries.shape[1] // cache.kv_heads
     # Hardware transposes only 16-bit elements, so codes of values go in pairs.
     stores = [cache.keys, cache.values if cache.key_scales is None else cache.values.view(torch.int16)]
@@ -105,7 +107,7 @@ def _stream_kernel(
     sources = (keys, values, key_scales, value_scales) if pages.SCALES == "token" else (keys, values)
     # The barriers of the keys' ring stand for the other slots too.
     slots = [slots_for(source, shape.STAGES) for source in sources]
-    ring = (slots[0], barriers(shape.STAGES, 1), barriers(shape.STAGES, 1))
+    ring = (slots[_KEYS], barriers(shape.STAGES, len(sources)), barriers(shape.STAGES, 1))
     gl.warp_specialize(
         [
             (_attend, (work, pages, ring, slots, queries, means, log_weights, score_scale, shape, EARLY)),
@@ -134,10 +136,11 @@ def _fetch(
         for page in range(begin, end):
             head = gl.load(work.page_table + start + page) * pages.HEADS + first_head
             filled = claim_slot(ring, fetched)
-            mbarrier.expect(filled, 2 * sources[0].block_type.nbytes + (len(sources) - 2) * _HEADS * _TOKENS * 4)
             for each in gl.static_range(len(sources)):
                 slot = slots[each].index(fetched % shape.STAGES)
-                tma.async_copy_global_to_shared(sources[each], [head, 0, 0] if each < 2 else [head, 0], filled, slot)
+                mbarrier.expect(filled, sources[each].block_type.nbytes)
+                corner = [head, 0] if len(slot.shape) == 2 else [head, 0, 0]
+                tma.async_copy_global_to_shared(sources[each], corner, filled, slot)
             fetched += 1
 
 
@@ -156,9 +159,10 @@ def _attend(
 ) -> None:
     CODED: gl.constexpr = pages.SCALES != "none"
     PAIRED: gl.constexpr = 2 if CODED else 1
-    KEYS: gl.constexpr = gl.DotOperandLayout(0, _SUMS, 2 * PAIRED)
-    VALUES: gl.constexpr = gl.DotOperandLayout(0, _SUMS, 2)
-    heads, members = gl.program_id(0) * _HEADS + _along(0, _HEADS, _SUMS), _along(2, shape.GROUP_BLOCK, _SUMS)
+    KEY_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _SUMS, 2 * PAIRED)
+    VALUE_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _SUMS, 2)
+    heads = gl.program_id(0) * _HEADS + _along(0, _HEADS, _SUMS)
+    members = _along(2, shape.GROUP_BLOCK, _SUMS)
     taken = gl.to_tensor(0)
     await_inputs(EARLY, RELEASE=False)
     for part in range(work.first_part, work.end_part):
@@ -172,20 +176,24 @@ def _attend(
         sums = gl.zeros([_HEADS, pages.SIZE // PAIRED, shape.GROUP_BLOCK], gl.float32, _SUMS)
         odd_sums = gl.zeros_like(sums)
         for page in range(begin, end):
-            left, slot = length - page * _TOKENS, taken % shape.STAGES
+            slot = taken % shape.STAGES
+            left = length - page * _TOKENS
             held = _along(1, _TOKENS, _SUMS) < left
             if shape.WINDOW > 0:
                 held &= _along(1, _TOKENS, _SUMS) >= left - shape.WINDOW
             await_slot(ring, taken)
-            scores = mma_v2(slots[0].index(slot).load(KEYS).to(query.dtype), query, gl.zeros_like(totals)) * factor
+            scores = (
+                mma_v2(slots[_KEYS].index(slot).load(KEY_LAYOUT).to(query.dtype), query, gl.zeros_like(totals)) * factor
+            )
             if pages.SCALES == "token":
-                scores *= slots[2].index(slot).load(gl.SliceLayout(2, _SUMS))[:, :, None]
-                value_scales = gl.where(held, slots[3].index(slot).load(gl.SliceLayout(2, _SUMS))[:, :, None], 0.0)
+                scores *= slots[_KEY_SCALES].index(slot).load(gl.SliceLayout(2, _SUMS))[:, :, None]
+                value_scales = slots[_VALUE_SCALES].index(slot).load(gl.SliceLayout(2, _SUMS))[:, :, None]
+                value_scales = gl.where(held, value_scales, 0.0)
                 exponents, inverses = exponent_of(value_scales)
                 scores += exponents
-            values = slots[1].index(slot).permute((0, 2, 1)).load(VALUES)
+            values = slots[_VALUES].index(slot).permute((0, 2, 1)).load(VALUE_LAYOUT)
             if left < _TOKENS:  # The rest of the page may be NaN.
-                values = gl.where(_along(2, _TOKENS, VALUES) < left, values, gl.zeros_like(values))
+                values = gl.where(_along(2, _TOKENS, VALUE_LAYOUT) < left, values, gl.zeros_like(values))
             scores = gl.where(held, scores, float("-inf"))
             new_peak = gl.maximum(peak, gl.max(scores, 1))
             weights, decay = gl.exp2(scores - new_peak[:, None, :]), gl.exp2(peak - new_peak)[:, None, :]

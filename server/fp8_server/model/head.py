@@ -32,7 +32,7 @@ class Head:
         """The output layer's weight, if a `Screen` can stand in for it."""
         return self.output.weight if isinstance(self.output, Dense) and self.output.bias is None else None
 
-    def screen_for(self, rows: int) -> Screen | None:
+    def usable_screen(self, rows: int) -> Screen | None:
         """Its scores are good only for finding each row's best token, whose order a soft cap keeps."""
         return self.screen if rows <= MOST_ROWS else None
 

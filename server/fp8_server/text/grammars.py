@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ MAX_REGEX_CHARACTERS = 10_000
 MAX_CHOICE_CHARACTERS = 200_000
 MAX_SCHEMA_OBJECTS = 2000  # Bounds the compiler's time, and how deep a chain of `$ref`s can make it recurse.
 REMEMBERED_GRAMMARS = 512
+MOST_REMEMBERED_BYTES = 100_000  # Of each.
 
 # One line with fixed spacing: given the choice, a small model may write whitespace for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
@@ -131,7 +133,7 @@ def _close_objects(schema: Any) -> None:
 
 def checked(grammar: str) -> str:
     """Find a bad grammar here, where the request can still be refused and has cost the engine nothing."""
-    (_check_once if len(grammar) <= MAX_SCHEMA_CHARACTERS else _check)(grammar)
+    (_check_once if sys.getsizeof(grammar) <= MOST_REMEMBERED_BYTES else _check)(grammar)
     return grammar
 
 

@@ -405,6 +405,17 @@ def test_decode_tables_keep_their_size_and_have_every_page_read_once(starts, pad
         assert (streams[0], streams[-1]) == (0, len(ranges))
 
 
+@given(st.integers(0, 9000), st.sampled_from([1, 128]), st.sampled_from([32, 64]))
+def test_without_streams_a_rows_parts_are_even_in_tiles_of_any_size(start, rows, tile):
+    spans, _ = scattered_spans([(start, 1)] * rows)
+
+    tables = attention_tables(spans, room_for(spans), Readers(1), None)
+
+    fractions = tables["parts"][: tables["part_starts"][1], 1:3].astype(np.int64)
+    sizes = np.diff(fractions * (start // tile + 1) >> FRACTION_BITS)
+    assert sizes.max() - sizes.min() <= 1
+
+
 @given(st.lists(st.integers(500, 9000), min_size=LEAST_STREAMED_ROWS, max_size=70))
 def test_streams_get_equal_shares_of_ragged_rows(starts):
     spans, _ = scattered_spans([(start, 1) for start in starts])

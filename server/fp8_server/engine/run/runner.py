@@ -77,7 +77,8 @@ class Runner:
         }
         pages = max_total_tokens // PAGE_SIZE + 1
         spare = self._limits.decode_rows * pages * len(self.caches.kinds)
-        self._graphs = Graphs(self.decoder.device, steps, spare, self.decoder.execution.collectives is not None)
+        across_ranks = self.decoder.execution.collectives is not None
+        self._graphs = Graphs(self.decoder.device, steps, spare, across_ranks)
         if self.speculator:
             self.speculator.capture_graphs(pages)
 

@@ -42,7 +42,7 @@ class Step:
         self._scores = list(self._score_prompts(hidden.scoring))
         self._logits = None
         if self._drawing:
-            screen = runner.decoder.head.screen_for(len(hidden.drawing))
+            screen = runner.decoder.head.usable_screen(len(hidden.drawing))
             if screen and all(_takes_best(sequence.request) for sequence, _ in self._drawing):
                 self._logits = screen.contenders(hidden.drawing)
             else:

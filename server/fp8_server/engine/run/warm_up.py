@@ -78,6 +78,9 @@ def warm_up(runner: Runner, limits: StepLimits, context: int) -> None:
         length = min((16 << doublings) - 1, limits.prefill_tokens, context)
         for sampling in (EVERY_RULE,) if doublings else (Sampling(), EVERY_RULE):
             _run(runner, [(0, 1), (0, length)][-limits.sequences :], sampling, limits, context)
+    if not runner.has_graphs:  # Recording those would have run the kernels for every number of decoding rows.
+        for doublings in range(limits.sequences.bit_length() + 1):
+            _run(runner, [(0, 1)] * min(1 << doublings, limits.sequences), Sampling(), limits, context)
 
 
 def _largest_spans(sequences: int, tokens: int, context_tokens: int, context: int) -> list[tuple[int, int]]:
