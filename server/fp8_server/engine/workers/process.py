@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import select
@@ -238,6 +239,7 @@ def _main(descriptor: int) -> None:
     except Exception:
         logger.exception("The engine could not start.")
         exit_now(1)
+    gc.freeze()  # Or each full collection would walk all of torch's modules, while the GPU waits.
     try:
         channel.send(Ready(engine.info))
         _run(engine, channel)

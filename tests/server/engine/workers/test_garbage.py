@@ -3,6 +3,8 @@ import gc
 import weakref
 
 from fp8_server.engine.workers.garbage import collection_deferred
+from fp8_server.engine.workers.process import EngineProcess
+from idle_engine import IdleEngine
 
 
 class Cycle:
@@ -40,3 +42,10 @@ def test_garbage_is_freed_though_one_step_follows_another_at_once():
         return len(alive)
 
     assert asyncio.run(main()) < 5000
+
+
+def test_an_engines_collections_pass_over_all_that_it_made_while_loading():
+    with EngineProcess(IdleEngine, gc.enable) as engine:
+        info = engine.wait_until_ready()
+
+    assert info.collectable_objects < 1000 < IdleEngine.OBJECTS
