@@ -112,13 +112,17 @@ class Scheduler:
         if not decoding or not (prompts or self._admissible()):
             return most
         backlog = 0
-        for left in chain(prompts, map(self.cache.tokens_to_run, self._admissible())):
+        for left in chain(prompts, map(self.cache.tokens_to_run, self._admissible(self._free_places))):
             if (backlog := backlog + left) > most:
                 return most
         return min(most, max(SMOOTH_ROWS - decoding, SMOOTH_ROWS // 2))
 
-    def _admissible(self) -> list[Sequence]:
-        return self.waiting[:LOOKAHEAD] if len(self.running) < self._limits.sequences else []
+    @property
+    def _free_places(self) -> int:
+        return self._limits.sequences - len(self.running)
+
+    def _admissible(self, least: int = 0) -> list[Sequence]:
+        return self.waiting[: max(least, LOOKAHEAD)] if self._free_places > 0 else []
 
     def _tokens_of_shorter(self, index: int, longest: int) -> int:
         """What the prompts that may pass have left to run: those from `index` on, and those that wait."""

@@ -310,7 +310,7 @@ def test_a_lower_priority_number_runs_first_and_is_preempted_last():
 
 def test_steps_stay_small_while_others_decode_unless_prompts_pile_up():
     def rows_beside_a_decoder(*lengths):
-        simulation = Simulation(pages=1000, prefill_tokens=8192)
+        simulation = Simulation(pages=1000, prefill_tokens=8192, sequences=200)
         simulation.add([0, 0], 50)
         simulation.step()
         for number, length in enumerate(lengths):
@@ -319,3 +319,5 @@ def test_steps_stay_small_while_others_decode_unless_prompts_pile_up():
 
     assert rows_beside_a_decoder(6000) == SMOOTH_ROWS
     assert rows_beside_a_decoder(6000, 6000) == 1 + 8192
+    assert rows_beside_a_decoder(*[100] * 80) == SMOOTH_ROWS
+    assert rows_beside_a_decoder(*[100] * 90) == 1 + 8192
