@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8.matmul.backends.base import ProductSpec
 from fp8.matmul.expert_tiles import Groups, find_tile, groups_of
 from fp8.matmul.routing import Routing
-from fp8.matmul.tiling import launch_settings
+from fp8.matmul.tiling import FOLLOWING_BYTES, launch_settings
 from fp8.numbers.kernels.codes import as_argument, widen
 from fp8.numbers.kernels.launch import await_inputs, power_of_two_above, release_next_kernel
 from fp8.numbers.product import Product
@@ -30,6 +30,14 @@ class Matmul:
         scale = weight.scale.contiguous() if isinstance(weight, ScaledTensor) else weight.new_ones(1)
         self._weight = (as_argument(weight.data), scale, bias)
         self._settings: dict[tuple[int, bool], dict[str, Any]] = {}
+        self._following = self._weight[0].view(torch.uint8)
+        self._following_bytes = 0
+
+    def precede(self, weight: Tensor) -> None:
+        """As it ends, each product is to fetch the start of `weight` into the L2 cache."""
+        if weight.is_contiguous() and weight.data_ptr() % 16 == 0:  # As the instruction demands.
+            self._following = weight.view(torch.uint8)
+            self._following_bytes = min(weight.nbytes, FOLLOWING_BYTES)
 
     def __call__(self, x: Activations, beside: bool = False) -> Product:
         """With `beside`, it overlaps the product launched last, which `starts_next_safely` and did not make `x`."""
@@ -59,7 +67,8 @@ class Matmul:
             scale = scale.T.contiguous().T
         grid = (tiles, -(-self._spec.out_features // settings["TILE_N"]), settings["SPLITS"])
         sizes = (data.shape[0], out.shape[1])
-        _matmul_kernel[grid](data.contiguous(), scale, *self._weight, out, *sizes, groups, **settings)
+        following = (self._following, self._following_bytes // max(settings["LAST_WAVE"], 1) // 128 * 128)
+        _matmul_kernel[grid](data.contiguous(), scale, *self._weight, out, *sizes, groups, *following, **settings)
 
     def _settings_for(self, rows: int, accompanied: bool = False) -> dict[str, Any]:
         tile_rows = min(max(power_of_two_above(rows), 16), 64 if self._spec.experts else 128)
@@ -82,6 +91,8 @@ def _matmul_kernel(
     rows: tl.tensor,
     tokens: tl.tensor,
     groups: Groups,
+    following: tl.tensor,
+    following_share: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     X_FORMAT: tl.constexpr,
@@ -101,12 +112,15 @@ def _matmul_kernel(
     UNROLLED: tl.constexpr,
     PRELOAD: tl.constexpr,
     PREFETCH: tl.constexpr,
+    FIRST_WAVE: tl.constexpr,
+    LAST_WAVE: tl.constexpr,
     ACCOMPANIED: tl.constexpr,
     BESIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     n = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
     split = tl.program_id(2)
+    turn = split * tl.num_programs(1) + tl.program_id(1)  # Programs start in this order.
     # Rows past the end repeat the last one, and are never stored.
     safe_n = n if N % TILE_N == 0 else tl.minimum(n, N - 1)
     if GROUPED:
@@ -133,8 +147,8 @@ def _matmul_kernel(
     k = tl.arange(0, TILE_K)
     if PRELOAD > 0:
         early_w = [tl.load(w_rows[:, None] + (at + k)[None, :], eviction_policy="evict_first") for at in (0, STEP)]
-    if PREFETCH > 0:
-        _prefetch(w_rows + PRELOAD, PREFETCH)
+    if PREFETCH > 0 and turn < FIRST_WAVE:
+        _prefetch(w_rows + PRELOAD, PREFETCH, TILE_N)
     if not (GROUPED or BESIDE):
         await_inputs(EARLY, RELEASE=False)
     if ACCOMPANIED or BESIDE:
@@ -186,6 +200,10 @@ def _matmul_kernel(
         await_inputs(EARLY, RELEASE=False)
     places = parts + (split * rows + m).to(tl.int64)[None, :] * N + n[:, None]
     tl.store(places, sums.to(parts.dtype.element_ty), exists[None, :] & (n < N)[:, None])
+    if LAST_WAVE > 0:
+        place = turn - (SPLITS * tl.num_programs(1) - LAST_WAVE)
+        if (place >= 0) & (following_share > 0):
+            _prefetch(following + place * following_share, following_share, 1)
 
 
 @triton.jit
@@ -233,7 +251,12 @@ def _dot(w_tile: tl.tensor, x_tile: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _prefetch(starts: tl.tensor, BYTES: tl.constexpr) -> None:
-    sizes = tl.full(starts.shape, BYTES, tl.int32)
-    instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(instruction, "=r,l,r", [starts.to(tl.int64), sizes], tl.int32, is_pure=False, pack=1)
+def _prefetch(starts: tl.tensor, size: tl.tensor, COUNT: tl.constexpr) -> None:
+    """Ask the L2 cache for `size` bytes at each of `COUNT` places. Further threads hold repeats of those."""
+    instruction: tl.constexpr = """{
+        .reg .pred own; .reg .b32 thread;
+        mov.u32 thread, %tid.x; setp.lt.u32 own, thread, $3;
+        @own cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;
+    }"""
+    operands = [starts.to(tl.int64), size, COUNT]
+    tl.inline_asm_elementwise(instruction, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)

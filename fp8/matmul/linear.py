@@ -187,6 +187,9 @@ class BoundLinear:
         rows = x.data.shape[0]
         return (self._few_rows if rows <= FEW_ROWS else self._many_rows).multiply(x)
 
+    def precede(self, weight: Tensor) -> None:
+        self._few_rows.precede(weight)
+
 
 def _checked_input_scale(scale: Tensor | float, activations: Granularity | None) -> Tensor:
     scale = torch.as_tensor(scale).detach().float()

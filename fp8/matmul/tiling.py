@@ -13,7 +13,9 @@ from fp8.numbers.scaled_tensor import Granularity
 
 # Small kernels leave the memory idle, so while they run a product already fetches its weight: each program's first
 # two tiles into shared memory, and this many bytes more into the L2 cache. More would hold the small kernels up.
-PREFETCH_BYTES = 4 << 20
+PREFETCH_BYTES = 7 << 20
+# Its last programs leave the memory half idle too, so as they end they fetch this much of the next product's weight.
+FOLLOWING_BYTES = 6 << 20
 
 
 class Tiling(NamedTuple):
@@ -49,6 +51,8 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
         splits = min(2 if ends_thinly else power_of_two_below(resident // tiles), 4, spec.in_features // 512) or 1
         if ends_thinly:
             unrolled, stages = 1, 5
+        elif tile_rows == 32 and spec.in_features > 2048 * splits:
+            stages = 3
     input_bytes = 1 if spec.activations else spec.dtype.itemsize
     widened_bytes = 0 if spec.activations and spec.weight_dtype in hardware.native_formats else 2 * max(input_bytes, 2)
     tile_bytes = outputs * spec.weight_dtype.itemsize + tile_rows * input_bytes
@@ -75,7 +79,9 @@ def launch_settings(spec: ProductSpec, weight: Tensor, tile_rows: int, accompani
     stages = min(tiling.stages, 3) if accompanied else tiling.stages
     has_room = tile_rows == 16 or not accompanied
     preload = 2 * step if early and native and has_room and step == tiling.depth and least_share >= 2 * step else 0
-    prefetch = min(least_share - preload, PREFETCH_BYTES // (spec.out_features * tiling.splits)) // 128 * 128
+    programs = -(-spec.out_features // tiling.outputs) * tiling.splits
+    first_wave = min(programs, 2 * hardware.processors)
+    prefetch = min(least_share - preload, PREFETCH_BYTES // (first_wave * tiling.outputs)) // 128 * 128
     return {
         "N": spec.out_features,
         "K": spec.in_features,
@@ -96,6 +102,8 @@ def launch_settings(spec: ProductSpec, weight: Tensor, tile_rows: int, accompani
         "UNROLLED": tiling.unrolled,
         "PRELOAD": preload,
         "PREFETCH": prefetch if early else 0,
+        "FIRST_WAVE": first_wave,
+        "LAST_WAVE": min(programs, hardware.processors) if early else 0,
         "ACCOMPANIED": accompanied,
         "BESIDE": False,
         "num_warps": tiling.warps,

@@ -67,6 +67,9 @@ class Backend(ABC, Generic[Input]):
     def multiply(self, x: Input) -> Product:
         """x [M, K] times the transposed weight, plus the bias."""
 
+    def precede(self, weight: Tensor) -> None:
+        """A hint that the next product will soon read `weight`."""
+
 
 def padded(tensor: ScaledTensor, row_multiple: int, col_multiple: int) -> ScaledTensor:
     """`tensor` grown with zeros to the given multiples."""

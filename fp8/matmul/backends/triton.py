@@ -28,3 +28,6 @@ class TritonBackend(Backend[Activations]):
 
     def multiply(self, x: Activations) -> Product:
         return self._matmul(x)
+
+    def precede(self, weight: Tensor) -> None:
+        self._matmul.precede(weight)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from fp8_loaders.plan.layout import LinearSlot, ModelLayout
@@ -110,6 +111,19 @@ class Architecture:
             yield from ((prefix, group) for group in branch.block.linears(self.hidden_size))
         if not self.tied_embeddings:
             yield "", self.head_group
+
+    def successors(self) -> dict[str, str]:
+        """For a group of linear modules, the one that runs next, where only a small kernel comes between them."""
+        run: list[str | None] = []  # None stands for work that reads much else.
+        for prefix, branch in self.branches():
+            groups = branch.block.linears(self.hidden_size)
+            if any(group.role == Role.ROUTER for group in groups):
+                run.append(None)
+            elif branch.block.mixes_tokens:
+                run += [prefix + groups[0].name, None, prefix + groups[-1].name]
+            else:
+                run += [prefix + group.name for group in groups]
+        return {first: second for first, second in pairwise(run) if first and second}
 
     def parameters(self) -> Iterator[tuple[str, Parameter]]:
         yield "", Parameter(self.embeddings, (self.vocab_size, self.hidden_size))

@@ -96,6 +96,9 @@ class Quantized:
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         return self._layer.multiply(x)
 
+    def precede(self, following: LinearWeights) -> None:
+        self._layer.precede(following.weight.data)
+
 
 class ExpertStack:
     """Gives a row for each pair of token and expert, or, if it `merges`, each token's weighted sum of those."""
