@@ -93,6 +93,12 @@ def _fused_mode(rounding: Rounding | None) -> tuple[str, int]:
 
 
 @triton.jit
+def column_range(COUNT: tl.constexpr) -> tl.tensor:
+    """`tl.arange(0, COUNT)`, dealt to threads in fours. With more, each load of float32 would straddle cache lines."""
+    return tl.multiple_of(tl.max_contiguous(tl.arange(0, COUNT), 4), 4)
+
+
+@triton.jit
 def load_row(source: Source, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """This program's row of the finished product, at `columns`, in float32. Masked places are zero."""
     return load_at(source, tl.program_id(0), columns, mask, tl.num_programs(0))
@@ -139,7 +145,7 @@ def store_row(target: Target, values: tl.tensor, first_column: tl.tensor) -> Non
         groups = first_column // target.GROUP + tl.arange(0, BLOCK // target.GROUP)
         tl.store(target.scale + groups * tl.num_programs(0) + row, scales, groups * target.GROUP < target.COLS)
         stored = tl.reshape(encode(grouped, scales[:, None], target.LIMIT, target.FORMAT, AS), (BLOCK,))
-    columns = first_column + tl.arange(0, BLOCK)
+    columns = first_column + column_range(BLOCK)
     tl.store(target.data + row * target.COLS + columns, stored, columns < target.COLS)
     if target.unrounded is not None:
         tl.store(target.unrounded + row * target.COLS + columns, values, columns < target.COLS)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.codes import encode
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
-from fp8.numbers.kernels.operands import Output, Source, Target, load_at, load_row, source_of, store_row
+from fp8.numbers.kernels.operands import Output, Source, Target, column_range, load_at, load_row, source_of, store_row
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding
 
@@ -63,7 +63,7 @@ def map_rows(kernel: triton.JITFunction, product: Product, output: Output, *argu
 def _copy_kernel(source: Source, target: Target, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:
     await_inputs(EARLY)
     first_column = tl.program_id(1) * BLOCK
-    columns = first_column + tl.arange(0, BLOCK)
+    columns = first_column + column_range(BLOCK)
     store_row(target, load_row(source, columns, columns < target.COLS), first_column)
 
 
@@ -78,7 +78,7 @@ def _choice_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
+    row, columns = tl.program_id(0), column_range(BLOCK)
     values = load_at(source, row % source_rows, columns, columns < target.COLS, source_rows)
     scale = tl.load(scales + tl.load(choices + row))
     tl.store(target.scale + row, scale)
@@ -90,6 +90,6 @@ def _choice_kernel(
 def _add_kernel(first: Source, target: Target, second: Source, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:
     await_inputs(EARLY)
     first_column = tl.program_id(1) * BLOCK
-    columns = first_column + tl.arange(0, BLOCK)
+    columns = first_column + column_range(BLOCK)
     mask = columns < target.COLS
     store_row(target, load_row(first, columns, mask) + load_row(second, columns, mask), first_column)

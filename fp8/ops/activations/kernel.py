@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8.numbers.kernels.launch import await_inputs
-from fp8.numbers.kernels.operands import Output, Source, Target, load_row, store_row
+from fp8.numbers.kernels.operands import Output, Source, Target, column_range, load_row, store_row
 from fp8.numbers.kernels.rows import map_rows
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding
@@ -44,7 +44,7 @@ def _activate_kernel(
 ) -> None:
     await_inputs(EARLY)
     first_column = tl.program_id(1) * BLOCK
-    columns = first_column + tl.arange(0, BLOCK)
+    columns = first_column + column_range(BLOCK)
     mask = columns < target.COLS
     values = apply(FUNCTION, load_row(source, columns, mask))
     if GATED:
@@ -67,7 +67,7 @@ def _gate_heads_kernel(
 ) -> None:
     await_inputs(EARLY)
     first_column = tl.program_id(1) * BLOCK
-    columns = first_column + tl.arange(0, BLOCK)
+    columns = first_column + column_range(BLOCK)
     mask = columns < target.COLS
     values = tl.load(heads + tl.program_id(0).to(tl.int64) * target.COLS + columns, mask, 0.0).to(tl.float32)
     places = columns // SIZE * STRIDE if ONE_PER_HEAD else columns + columns // SIZE * (STRIDE - SIZE)
@@ -80,7 +80,7 @@ def _soft_cap_kernel(
 ) -> None:
     await_inputs(EARLY)
     first_column = tl.program_id(1) * BLOCK
-    columns = first_column + tl.arange(0, BLOCK)
+    columns = first_column + column_range(BLOCK)
     values = load_row(source, columns, columns < target.COLS)
     store_row(target, (2 * CAP) * sigmoid(values * (2 * GAIN / CAP)) - CAP, first_column)
 

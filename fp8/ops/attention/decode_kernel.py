@@ -9,15 +9,8 @@ from torch import Tensor
 
 from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.codes import widen, widen_pairs
-from fp8.numbers.kernels.launch import (
-    await_inputs,
-    launch_options,
-    power_of_two_above,
-    power_of_two_below,
-    release_next_kernel,
-    warps_for,
-)
-from fp8.numbers.kernels.operands import Output, Target, store_row
+from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel, warps_for
+from fp8.numbers.kernels.operands import Output, Target, column_range, store_row
 from fp8.ops.attention import stream_kernel
 from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
@@ -31,7 +24,6 @@ from fp8.ops.attention.page_kernel import (
     pages_of,
     prefetch_page,
 )
-from fp8.ops.attention.parts import Readers
 
 WARPS = 1
 STAGES = 3
@@ -42,20 +34,16 @@ PREFETCHED_PAGES = tl.constexpr(3)
 def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch, output: Output) -> None:
     """Fill the first `batch.decode_rows` rows of `output`."""
     _, heads, size = queries.shape
-    count, group, block = batch.parts.shape[0], heads // cache.kv_heads, padded_head_size(cache)
+    count, block = batch.parts.shape[0], padded_head_size(cache)
     means = torch.empty((count, heads, block), dtype=torch.float32, device=queries.device)
     log_weights = torch.empty((count, heads), dtype=torch.float32, device=queries.device)
-    options, hardware = launch_options(queries.device), hardware_of(queries.device)
     # Layers of other shapes may share these tables, and either kernel can read any parts.
-    can_stream = Readers.of(cache.kv_heads, size, hardware).streams and group <= stream_kernel.LARGEST_GROUP
-    if batch.streams and can_stream and queries.itemsize == 2:
+    if batch.streams and stream_kernel.suits(queries, cache):
         stream_kernel.attend_parts(queries, cache, batch, means, log_weights)
     else:
         _attend_parts(queries, cache, batch, means, log_weights)
     # Only a scale for the whole row ties the heads together.
     heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
-    # Triton 3.7 passes the parts that are merged at once through shared memory.
-    fitting = power_of_two_below(hardware.shared_memory // (4 * heads_at_once * block))
     # Loads that are masked out take time too. Steps with prompts keep one variant, which start-up is sure to compile.
     at_once = 4 if len(queries) == batch.decode_rows and count <= 4 * batch.decode_rows else MERGED_AT_ONCE
     _merge_kernel[(batch.decode_rows, -(-heads // heads_at_once))](
@@ -67,9 +55,9 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
         heads_at_once,
         size,
         block,
-        min(at_once, max(fitting, 1)),
+        at_once,
         num_warps=warps_for(heads_at_once * block, 8),
-        **options,
+        **launch_options(queries.device),
     )
 
 
@@ -215,24 +203,29 @@ def _merge_kernel(
     row = tl.program_id(0)
     begin, end = tl.load(part_starts + row), tl.load(part_starts + row + 1)
     await_inputs(EARLY)
-    first_column = tl.program_id(1) * HEADS_BLOCK * BLOCK
-    columns = first_column + tl.arange(0, HEADS_BLOCK * BLOCK)
-    heads = columns // BLOCK
-    peak = tl.full(columns.shape, -1e30, tl.float32)
-    total, sums = tl.zeros_like(peak), tl.zeros_like(peak)
+    first_head = tl.program_id(1) * HEADS_BLOCK
+    heads, dims = first_head + tl.arange(0, HEADS_BLOCK)[:, None], column_range(BLOCK)[None, :]
+    peak = tl.full(heads.shape, -1e30, tl.float32)
+    total, sums = tl.zeros_like(peak), tl.zeros((HEADS_BLOCK, BLOCK), tl.float32)
     for start in range(begin, end, AT_ONCE):
         # Several parts' loads are in flight together.
-        parts = start + tl.arange(0, AT_ONCE)[None, :]
-        mask = (heads < HEADS)[:, None] & (parts < end)
-        log_weight = tl.load(log_weights + parts * HEADS + heads[:, None], mask, float("-inf"))
-        mean = tl.load(means + parts * HEADS * BLOCK + columns[:, None], mask, 0.0)
-        new_peak = tl.maximum(peak, tl.max(log_weight, 1))
-        weight, decay = tl.exp2(log_weight - new_peak[:, None]), tl.exp2(peak - new_peak)
-        sums, total, peak = sums * decay + tl.sum(mean * weight, 1), total * decay + tl.sum(weight, 1), new_peak
-    merged = sums / tl.where(total == 0, 1.0, total)
+        loaded: tl.tuple = ()
+        new_peak = peak
+        for ahead in tl.static_range(AT_ONCE):
+            rows, mask = (start + ahead) * HEADS + heads, (heads < HEADS) & (start + ahead < end)
+            log_weight = tl.load(log_weights + rows, mask, float("-inf"))
+            loaded += ((log_weight, tl.load(means + rows * BLOCK + dims, mask, 0.0)),)
+            new_peak = tl.maximum(new_peak, log_weight)
+        decay = tl.exp2(peak - new_peak)
+        sums, total, peak = sums * decay, total * decay, new_peak
+        for ahead in tl.static_range(AT_ONCE):
+            log_weight, mean = loaded[ahead]
+            weight = tl.exp2(log_weight - peak)
+            sums, total = sums + mean * weight, total + weight
+    merged = sums * (1.0 / tl.where(total == 0, 1.0, total))
     if SIZE == BLOCK:
-        store_row(target, merged, first_column)
+        store_row(target, tl.reshape(merged, (HEADS_BLOCK * BLOCK,)), first_head * BLOCK)
     else:
         tl.static_assert(target.MODE == "plain")
-        places = target.data + row.to(tl.int64) * target.COLS + heads * SIZE + columns % BLOCK
-        tl.store(places, merged.to(target.data.dtype.element_ty), (heads < HEADS) & (columns % BLOCK < SIZE))
+        places = target.data + row.to(tl.int64) * target.COLS + heads * SIZE + dims
+        tl.store(places, merged.to(target.data.dtype.element_ty), (heads < HEADS) & (dims < SIZE))

@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.codes import widen_pairs
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel
 from fp8.numbers.kernels.rings import (
@@ -28,10 +29,10 @@ from fp8.numbers.kernels.rings import (
 from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
 from fp8.ops.attention.page_kernel import Pages, exponent_of, locate_part, pages_of, prefetch_page
-from fp8.ops.attention.parts import STREAMED_HEADS
+from fp8.ops.attention.parts import STREAMED_HEADS, Readers
 
 LARGEST_GROUP = 16
-RING_BYTES = 96 << 10  # Twice as much was measured to be slower.
+RING_BYTES = 64 << 10  # With more in flight, the memory serves some programs far later than others.
 _HEADS = gl.constexpr(STREAMED_HEADS)
 _TOKENS = gl.constexpr(PAGE_SIZE)
 _KEYS, _VALUES, _KEY_SCALES, _VALUE_SCALES = map(gl.constexpr, range(4))  # Among the sources, and their slots.
@@ -50,6 +51,11 @@ class _Shape(NamedTuple):
     GROUP: gl.constexpr
     GROUP_BLOCK: gl.constexpr
     STAGES: gl.constexpr
+
+
+def suits(queries: Tensor, cache: KvCache) -> bool:
+    readers = Readers.of(cache.kv_heads, cache.head_size, hardware_of(queries.device))
+    return readers.streams > 0 and queries.itemsize == 2 and queries.shape[1] <= LARGEST_GROUP * cache.kv_heads
 
 
 def attend_parts(queries: Tensor, cache: KvCache, batch: AttentionBatch, means: Tensor, log_weights: Tensor) -> None:
@@ -162,7 +168,6 @@ def _attend(
     KEY_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _SUMS, 2 * PAIRED)
     VALUE_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, _SUMS, 2)
     heads = gl.program_id(0) * _HEADS + _along(0, _HEADS, _SUMS)
-    members = _along(2, shape.GROUP_BLOCK, _SUMS)
     taken = gl.to_tensor(0)
     await_inputs(EARLY, RELEASE=False)
     for part in range(work.first_part, work.end_part):
@@ -215,12 +220,22 @@ def _attend(
         gain = 1.0 / gl.where(total == 0, 1.0, total)
         if pages.SCALES == "head":
             gain *= gl.load(pages.value_scales + heads)
-        out_rows = (part * pages.HEADS + heads) * shape.GROUP + members
-        places = means + out_rows * pages.SIZE + PAIRED * _along(1, pages.SIZE // PAIRED, _SUMS)
-        gl.store(places, sums * gain, members < shape.GROUP)
+        mean = sums * gain
         if CODED:
-            gl.store(places + 1, odd_sums * gain, members < shape.GROUP)
-        gl.store(log_weights + out_rows, peak[:, None, :] + gl.log2(total), members < shape.GROUP)
+            mean = gl.join(mean, odd_sums * gain).permute(0, 1, 3, 2).reshape(_HEADS, pages.SIZE, shape.GROUP_BLOCK)
+        MEAN: gl.constexpr = mean.type.layout
+        mean_rows, exist = _head_rows(part, pages, shape, MEAN)
+        gl.store(means + (mean_rows * pages.SIZE + _along(1, pages.SIZE, MEAN)), mean, exist)
+        weight_rows, exist = _head_rows(part, pages, shape, _SUMS)
+        gl.store(log_weights + weight_rows, peak[:, None, :] + gl.log2(total), exist)
+
+
+@gluon.jit
+def _head_rows(row: gl.tensor, pages: Pages, shape: _Shape, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Where this program's query heads lie in [rows, heads], and which of them are not padding."""
+    members = _along(2, shape.GROUP_BLOCK, LAYOUT)
+    kv_heads = row * pages.HEADS + gl.program_id(0) * _HEADS + _along(0, _HEADS, LAYOUT)
+    return kv_heads * shape.GROUP + members, members < shape.GROUP
 
 
 @gluon.jit
@@ -228,9 +243,8 @@ def _load_query(
     queries: gl.tensor, row: gl.tensor, pages: Pages, shape: _Shape, LAYOUT: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """[heads, features, members of the group], and what it has been divided by."""
-    members = _along(2, shape.GROUP_BLOCK, LAYOUT)
-    heads = (row * pages.HEADS + gl.program_id(0) * _HEADS + _along(0, _HEADS, LAYOUT)) * shape.GROUP + members
-    query = gl.load(queries + (heads * pages.SIZE + _along(1, pages.SIZE, LAYOUT)), members < shape.GROUP, 0.0)
+    rows, exist = _head_rows(row, pages, shape, LAYOUT)
+    query = gl.load(queries + (rows * pages.SIZE + _along(1, pages.SIZE, LAYOUT)), exist, 0.0)
     factor = gl.full([_HEADS, shape.GROUP_BLOCK], 1.0, gl.float32, gl.SliceLayout(1, _SUMS))
     if pages.SCALES != "none":
         _, inverse = exponent_of(gl.maximum(gl.max(gl.abs(query.to(gl.float32)), 1), 1e-30) * (1.0 / 256.0))

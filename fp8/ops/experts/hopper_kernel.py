@@ -19,7 +19,16 @@ from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.codes import encode
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above
 from fp8.numbers.kernels.operands import Output, Target, dynamic_scale
-from fp8.numbers.kernels.rings import await_slot, claim_slot, free_slot, ring_for, slot_of, sums_layout, tiles_of
+from fp8.numbers.kernels.rings import (
+    await_slot,
+    claim_slot,
+    free_slot,
+    ring_for,
+    slot_of,
+    slots_for,
+    sums_layout,
+    tiles_of,
+)
 from fp8.numbers.rounding import Activations
 from fp8.numbers.scaled_tensor import ScaledTensor
 from fp8.ops.activations.kernel import apply
@@ -130,7 +139,7 @@ def _experts_kernel(
 ) -> None:
     # The ring holds the tokens, and its barriers stand for the weights too. Each of 128 threads reports its own copies.
     ring = ring_for(w, _STAGES, 129, 2)
-    w_slots = gl.allocate_shared_memory(w.dtype, [2 * _STAGES, _BLOCK, _BLOCK], w.layout)
+    w_slots = slots_for(w, 2 * _STAGES)
     await_inputs(EARLY)
     work = _Work(tiles, members, x, x_scale, w_scale, rows, pairs)
     gl.warp_specialize(

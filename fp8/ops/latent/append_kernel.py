@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above
-from fp8.numbers.kernels.operands import Output, Source, Target, load_row, source_of, store_row
+from fp8.numbers.kernels.operands import Output, Source, Target, column_range, load_row, source_of, store_row
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding
 from fp8.ops.attention.batch import AttentionBatch
@@ -73,7 +73,7 @@ def _append_latents_kernel(
 def _load_normalized(
     source: Source, START: tl.constexpr, gains: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    dims = tl.arange(0, BLOCK)
+    dims = column_range(BLOCK)
     values = load_row(source, dims + START, dims < SIZE)
     inverse = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
     return values * inverse * tl.load(gains + dims, dims < SIZE, 0.0).to(tl.float32)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
-from fp8.numbers.kernels.operands import Output, Source, Target, load_row, source_of, store_row
+from fp8.numbers.kernels.launch import await_inputs, launch_options, most_warps, power_of_two_above, warps_for
+from fp8.numbers.kernels.operands import Output, Source, Target, column_range, load_row, source_of, store_row
 from fp8.numbers.kernels.rows import ELEMENTS_PER_THREAD
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding
@@ -28,6 +28,10 @@ def add_norm(
     product, update_norm, gain = update if isinstance(update, NormedUpdate) else (update, None, None)
     output = Output(rows, cols, residual.dtype, residual.device, rounding)
     block = max(power_of_two_above(cols), output.group)
+    warps = warps_for(block, ELEMENTS_PER_THREAD)
+    if product and len(product.parts) > 1 and product.parts.itemsize == 4:
+        # Only few rows have their sums split, and then a row's time is that of its loads.
+        warps = min(2 * warps, most_warps(residual.device))
     _add_norm_kernel[(rows,)](
         residual,
         product and source_of(product),
@@ -38,7 +42,7 @@ def add_norm(
         plain,
         product is not None,
         block,
-        num_warps=warps_for(block, ELEMENTS_PER_THREAD),
+        num_warps=warps,
         **launch_options(residual.device),
     )
     return output.result()
@@ -76,7 +80,7 @@ def _add_norm_kernel(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, BLOCK)
+    columns = column_range(BLOCK)
     mask = columns < target.COLS
     if weight is not None:
         gains = tl.load(weight + columns, mask, 0.0)
@@ -116,7 +120,7 @@ def _sum_of_norms_kernel(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, BLOCK)
+    columns = column_range(BLOCK)
     mask = columns < target.COLS
     first_gains = tl.load(first_weight + columns, mask, 0.0)
     second_gains = tl.load(second_weight + columns, mask, 0.0)

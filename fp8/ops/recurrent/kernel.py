@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, warps_for
-from fp8.numbers.kernels.operands import Output, Source, Target, load_row, source_of, store_row
+from fp8.numbers.kernels.operands import Output, Source, Target, column_range, load_row, source_of, store_row
 from fp8.numbers.kernels.rows import COLUMNS_PER_PROGRAM, ELEMENTS_PER_THREAD, quantize
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations, Rounding
@@ -74,7 +74,7 @@ def _gated_norm_kernel(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    norms, dims = tl.program_id(1) * NORMS + tl.arange(0, NORMS)[:, None], tl.arange(0, BLOCK)[None, :]
+    norms, dims = tl.program_id(1) * NORMS + tl.arange(0, NORMS)[:, None], column_range(BLOCK)[None, :]
     mask = (norms < target.COLS // WIDTH) & (dims < WIDTH)
     features = norms * WIDTH + dims
     gains = tl.load(weight + dims, dims < WIDTH, 0.0) if net.DELTA else tl.load(weight + features, mask, 0.0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8.numbers.kernels.codes import encode, scale_for
 from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel, warps_for
-from fp8.numbers.kernels.operands import Source, load_row, source_of
+from fp8.numbers.kernels.operands import Source, column_range, load_row, source_of
 from fp8.numbers.product import Product
 from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import KvCache
@@ -103,7 +103,7 @@ def _rope_append_kernel(
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
     # A head is handled as two halves, in which RoPE's partners face each other. Features that stay fill them up.
-    dims = tl.arange(0, pages.BLOCK // 2)[None, :]
+    dims = column_range(pages.BLOCK // 2)[None, :]
     low, high = dims, dims + HALF
     if turns.PAIRING == "neighbours":
         low, high = 2 * dims, 2 * dims + 1
