@@ -1,9 +1,20 @@
-"""Keeping Python's cycle collector away from the objects that a step's tokens are made of."""
+"""Keeping Python's cycle collector away from modules, and from the objects that a step's tokens are made of."""
 
 import asyncio
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """What this block makes is never collected. Looking for garbage among it takes a quarter of torch's import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from fp8_server.engine.options import EngineOptions, Rendezvous
 from fp8_server.engine.workers import process
+from fp8_server.engine.workers.garbage import importing
 
 # Ranks on one machine have no reason to listen on its network.
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -48,6 +49,7 @@ def engine_processes(
 def run_follower(options: EngineOptions) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # The first rank may have requests to finish, and says when to stop.
-    from fp8_server.engine.workers.start import follow
+    with importing():
+        from fp8_server.engine.workers.start import follow
 
     process.exit_now(follow(options))

@@ -32,7 +32,7 @@ from fp8_server.engine.workers.commands import (
     StartFailed,
     Stepped,
 )
-from fp8_server.engine.workers.garbage import collection_deferred
+from fp8_server.engine.workers.garbage import collection_deferred, importing
 from fp8_server.engine.workers.watchdog import TICK_SECONDS, Watchdog
 
 if TYPE_CHECKING:
@@ -49,7 +49,8 @@ _ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "
 
 
 def load_engine(options: EngineOptions) -> "Engine | LiveEngine":
-    from fp8_server.engine.workers import start  # Brings torch, which only the engine's process needs.
+    with importing():
+        from fp8_server.engine.workers import start  # Brings torch, which only the engine's process needs.
 
     return start.start_live_engine(options) if options.is_live else start.start_engine(options)
 
@@ -239,7 +240,7 @@ def _main(descriptor: int) -> None:
     except Exception:
         logger.exception("The engine could not start.")
         exit_now(1)
-    gc.freeze()  # Or each full collection would walk all of torch's modules, while the GPU waits.
+    gc.freeze()  # Or each full collection would walk the whole model and its kernels, while the GPU waits.
     try:
         channel.send(Ready(engine.info))
         _run(engine, channel)

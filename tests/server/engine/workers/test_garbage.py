@@ -2,7 +2,7 @@ import asyncio
 import gc
 import weakref
 
-from fp8_server.engine.workers.garbage import collection_deferred
+from fp8_server.engine.workers.garbage import collection_deferred, importing
 from fp8_server.engine.workers.process import EngineProcess
 from idle_engine import IdleEngine
 
@@ -49,3 +49,13 @@ def test_an_engines_collections_pass_over_all_that_it_made_while_loading():
         info = engine.wait_until_ready()
 
     assert info.collectable_objects < 1000 < IdleEngine.OBJECTS
+
+
+def test_the_collector_rests_during_an_import_and_then_finds_new_garbage():
+    with importing():
+        was_enabled = gc.isenabled()
+    garbage = weakref.ref(Cycle())
+    cycles = [Cycle() for _ in range(10000)]
+
+    assert not was_enabled
+    assert garbage() is None, f"Making {len(cycles)} objects set off no collection."
