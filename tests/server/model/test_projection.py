@@ -68,10 +68,11 @@ def test_a_product_has_a_successor_unless_attention_or_experts_come_between(name
 
 
 @ON_GPU
-def test_a_decoders_product_fetches_the_very_weight_that_the_next_one_reads(device):
-    engine = start_engine(EngineOptions(str(CHECKPOINTS / "ct-block"), enforce_eager=True, max_batch_size=2))
-    mlp = engine._runner.decoder._for_all_rows[1].module
-    gate_up, down = (each._layer._few_rows._matmul for each in (mlp._gate_up, mlp._down))
+@pytest.mark.parametrize("slots", [None, 1])
+def test_a_decoders_product_fetches_the_very_weight_that_the_next_one_reads(slots, device):
+    options = EngineOptions(str(CHECKPOINTS / "ct-block"), enforce_eager=True, max_batch_size=2, max_loras=slots)
+    mlp = start_engine(options)._runner.decoder._for_all_rows[1].module
+    gate_up, down = ((each._base if slots else each)._layer._few_rows._matmul for each in (mlp._gate_up, mlp._down))
 
     assert gate_up._following.data_ptr() == down._weight[0].data_ptr()
     assert gate_up._following_bytes == down._weight[0].nbytes

@@ -64,9 +64,12 @@ class AdapterSlots:
         for name, stack in self._stacks.items():
             stack.fill(slot, [updates.get(module) for module in self._modules[name]])
 
-    def projection(self, name: str, weights: Sequence[LinearWeights], role: Role) -> Projection:
+    def projection(
+        self, name: str, weights: Sequence[LinearWeights], role: Role, following: Tensor | None
+    ) -> Projection:
         execution = self._execution
-        own = Adapted(build_projection(weights, replace(execution, collectives=None), role), self._stacks[name], self)
+        base = build_projection(weights, replace(execution, collectives=None), role, following)
+        own = Adapted(base, self._stacks[name], self)
         if execution.collectives and role == Role.OUTPUT:
             return AcrossRanks(own, weights[0].shared_input, execution.collectives, execution.dtype)
         return own

@@ -14,7 +14,7 @@ from fp8.ops.norms import Norm, Update, add_norm, add_norm_twice
 from fp8.ops.rope import Rotary
 from fp8_loaders.weights import LoadedWeights
 from fp8_server.model.blocks.adapters import AdapterSlots
-from fp8_server.model.blocks.projection import Execution, Projection, Quantized, build_projection
+from fp8_server.model.blocks.projection import Execution, Projection, build_projection
 from fp8_server.model.blocks.rope import Rope, rotary_tables
 from fp8_server.model.blocks.state import State, StepState
 from fp8_server.model.blocks.weights import LinearGroup, Parameter
@@ -59,12 +59,10 @@ class Builder:
 
     def projection(self, group: LinearGroup) -> Projection:
         name = self.prefix + group.name
+        following = self.weights.linears[self.successors[name]][0].weight.data if name in self.successors else None
         if self.adapters and name in self.adapters:
-            return self.adapters.projection(name, self.weights.linears[name], group.role)
-        projection = build_projection(self.weights.linears[name], self.execution, group.role)
-        if name in self.successors and isinstance(projection, Quantized):
-            projection.precede(self.weights.linears[self.successors[name]][0])
-        return projection
+            return self.adapters.projection(name, self.weights.linears[name], group.role, following)
+        return build_projection(self.weights.linears[name], self.execution, group.role, following)
 
     def tensor(self, name: str) -> Tensor:
         return self.weights.tensors[self.prefix + name]

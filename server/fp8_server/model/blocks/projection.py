@@ -96,9 +96,6 @@ class Quantized:
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         return self._layer.multiply(x)
 
-    def precede(self, following: LinearWeights) -> None:
-        self._layer.precede(following.weight.data)
-
 
 class ExpertStack:
     """Gives a row for each pair of token and expert, or, if it `merges`, each token's weighted sum of those."""
@@ -191,8 +188,11 @@ def multiply_together(
     return narrow.multiply(for_narrow), product
 
 
-def build_projection(group: Sequence[LinearWeights], execution: Execution, role: Role) -> Projection:
-    members = [_member(weights, execution, role) for weights in group]
+def build_projection(
+    group: Sequence[LinearWeights], execution: Execution, role: Role, following: Tensor | None = None
+) -> Projection:
+    """`following` is the weight of a product that comes soon after this one."""
+    members = [_member(weights, execution, role, following if weights is group[-1] else None) for weights in group]
     if execution.collectives and role == Role.OUTPUT:
         return AcrossRanks(members[0], group[0].shared_input, execution.collectives, execution.dtype)
     if role == Role.LOGITS and execution.batch_invariant and execution.device.type == "cpu":
@@ -200,7 +200,7 @@ def build_projection(group: Sequence[LinearWeights], execution: Execution, role:
     return members[0] if len(members) == 1 else SideBySide(members)
 
 
-def _member(weights: LinearWeights, execution: Execution, role: Role) -> Projection:
+def _member(weights: LinearWeights, execution: Execution, role: Role, following: Tensor | None) -> Projection:
     invariant = execution.batch_invariant
     if not isinstance(weights.weight, ScaledTensor):
         if weights.experts:
@@ -231,4 +231,7 @@ def _member(weights: LinearWeights, execution: Execution, role: Role) -> Project
     if weights.experts:
         product = ExpertProduct.fp8(layer, weights.experts, scales_by_expert, execution.dtype, invariant)
         return ExpertStack(product, merges=role == Role.OUTPUT)
-    return Quantized(BoundLinear(layer, execution.dtype, invariant))
+    bound = BoundLinear(layer, execution.dtype, invariant)
+    if following is not None:
+        bound.precede(following)
+    return Quantized(bound)
