@@ -14,8 +14,9 @@ FRACTION_BITS = 30
 # Decode attention's programs that a large GPU runs at once. A few more would leave most of it idle while they finish.
 DECODE_WAVE = 1024
 MOST_PARTS_PER_ROW = 64
-# For batch invariance a row has a part for every so many pages, up to this many.
-INVARIANT_PART_PAGES = 12
+# For batch invariance a row has a part for every so many pages, up to this many. Each part costs about as much
+# as two pages, so long ones suit batches, where short ones would suit a single row.
+INVARIANT_PART_PAGES = 20
 MOST_INVARIANT_PARTS = 12
 STREAMED_HEADS = 4  # The KV heads that one program of Hopper's streaming kernel reads.
 LEAST_STREAMED_ROWS = 16  # With fewer, that kernel's slower start outweighs its faster reading.
