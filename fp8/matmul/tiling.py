@@ -16,6 +16,7 @@ from fp8.numbers.scaled_tensor import Granularity
 PREFETCH_BYTES = 7 << 20
 # Its last programs leave the memory half idle too, so as they end they fetch this much of the next product's weight.
 FOLLOWING_BYTES = 6 << 20
+PROGRAMS_PER_PROCESSOR = 2  # Reading at full speed takes about so many at once.
 
 
 class Tiling(NamedTuple):
@@ -43,8 +44,7 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
         outputs, depth, splits, warps, stages = 128, 128, 1, 8, 3
     else:
         outputs, depth, warps, stages = 64, 128, 4, 3 if tile_rows == 64 else 4
-        # Reading at full speed takes about two programs on every processor.
-        resident, tiles = 2 * hardware.processors, -(-spec.out_features // outputs)
+        resident, tiles = PROGRAMS_PER_PROCESSOR * hardware.processors, -(-spec.out_features // outputs)
         waves, stragglers = divmod(tiles, resident)
         # A last wave of a few programs reads slowly, so it is made shorter.
         ends_thinly = tile_rows == 16 and 0 < waves < 4 and 0 < stragglers < resident // 4
@@ -52,7 +52,7 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
         if ends_thinly:
             unrolled, stages = 1, 5
         elif tile_rows == 32 and spec.in_features > 2048 * splits:
-            stages = 3
+            stages = 3  # A little faster in whole steps of Llama-3.1-8B, where shorter sums lose by it.
     input_bytes = 1 if spec.activations else spec.dtype.itemsize
     widened_bytes = 0 if spec.activations and spec.weight_dtype in hardware.native_formats else 2 * max(input_bytes, 2)
     tile_bytes = outputs * spec.weight_dtype.itemsize + tile_rows * input_bytes
@@ -80,7 +80,7 @@ def launch_settings(spec: ProductSpec, weight: Tensor, tile_rows: int, accompani
     has_room = tile_rows == 16 or not accompanied
     preload = 2 * step if early and native and has_room and step == tiling.depth and least_share >= 2 * step else 0
     programs = -(-spec.out_features // tiling.outputs) * tiling.splits
-    first_wave = min(programs, 2 * hardware.processors)
+    first_wave = min(programs, PROGRAMS_PER_PROCESSOR * hardware.processors)
     prefetch = min(least_share - preload, PREFETCH_BYTES // (first_wave * tiling.outputs)) // 128 * 128
     return {
         "N": spec.out_features,

@@ -13,12 +13,13 @@ from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_tw
 from fp8.numbers.kernels.operands import Output, Target, column_range, store_row
 from fp8.ops.attention import stream_kernel
 from fp8.ops.attention.batch import AttentionBatch
-from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
+from fp8.ops.attention.kv_cache import KvCache
 from fp8.ops.attention.page_kernel import (
     Pages,
     exponent_of,
     load_rows,
     locate_part,
+    padded_group,
     padded_head_size,
     page_rows,
     pages_of,
@@ -65,7 +66,6 @@ def _attend_parts(queries: Tensor, cache: KvCache, batch: AttentionBatch, means:
     count, heads, block = means.shape
     group = heads // cache.kv_heads
     hardware = hardware_of(queries.device)
-    page_bytes = 2 * PAGE_SIZE * cache.head_size * cache.keys.itemsize
     _attend_part_kernel[(count * cache.kv_heads,)](
         queries,
         pages_of(cache),
@@ -76,10 +76,10 @@ def _attend_parts(queries: Tensor, cache: KvCache, batch: AttentionBatch, means:
         math.log2(math.e) / math.sqrt(cache.head_size),
         batch.window or 0,
         group,
-        max(power_of_two_above(group), 8),
+        padded_group(group),
         hardware.capability > 0,
         num_warps=WARPS * max(block // 128, 1),
-        num_stages=STAGES if STAGES * page_bytes < hardware.shared_memory else 1,
+        num_stages=STAGES if STAGES * cache.head_page_bytes < hardware.shared_memory else 1,
         **launch_options(queries.device),
     )
 

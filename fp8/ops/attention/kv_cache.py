@@ -55,6 +55,11 @@ class KvCache:
         return self.keys.shape[3]
 
     @property
+    def head_page_bytes(self) -> int:
+        """Of one head's keys and values in one page, without their scales."""
+        return 2 * PAGE_SIZE * self.head_size * self.keys.itemsize
+
+    @property
     def scales_per_token(self) -> bool:
         return self.key_scales is not None and self.key_scales.ndim == 3
 

@@ -36,6 +36,11 @@ def padded_head_size(cache: KvCache) -> int:
     return max(power_of_two_above(cache.head_size), 16)
 
 
+def padded_group(group: int) -> int:
+    """The query heads of one KV head are a product's columns, of which tensor cores take at least 8."""
+    return max(power_of_two_above(group), 8)
+
+
 def pages_of(cache: KvCache) -> Pages:
     scales = "none" if cache.key_scales is None else "token" if cache.scales_per_token else "head"
     constants = map(tl.constexpr, (scales, cache.kv_heads, PAGE_SIZE, cache.head_size, padded_head_size(cache)))

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.codes import widen_pairs
-from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel
+from fp8.numbers.kernels.launch import await_inputs, launch_options, release_next_kernel
 from fp8.numbers.kernels.rings import (
     await_other_warps,
     await_slot,
@@ -28,7 +28,7 @@ from fp8.numbers.kernels.rings import (
 )
 from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
-from fp8.ops.attention.page_kernel import Pages, exponent_of, locate_part, pages_of, prefetch_page
+from fp8.ops.attention.page_kernel import Pages, exponent_of, locate_part, padded_group, pages_of, prefetch_page
 from fp8.ops.attention.parts import STREAMED_HEADS, Readers
 
 LARGEST_GROUP = 16
@@ -70,8 +70,8 @@ def attend_parts(queries: Tensor, cache: KvCache, batch: AttentionBatch, means: 
         else None
         for each in (cache.key_scales, cache.value_scales)
     ]
-    stages = RING_BYTES // (2 * STREAMED_HEADS * PAGE_SIZE * cache.head_size * cache.keys.itemsize)
-    shape = (batch.window or 0, group, max(power_of_two_above(group), 8), max(stages, 2))
+    stages = RING_BYTES // (STREAMED_HEADS * cache.head_page_bytes)
+    shape = (batch.window or 0, group, padded_group(group), max(stages, 2))
     _stream_kernel[(cache.kv_heads // STREAMED_HEADS, batch.streams)](
         queries,
         pages_of(cache),

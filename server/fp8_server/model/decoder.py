@@ -56,8 +56,10 @@ class Decoder:
         self.device = execution.device
         self.positions = positions
         self.adapters = adapters
-        builder = Builder(weights, execution, architecture.hidden_size, positions)
-        builder = replace(builder, adapters=adapters, successors=architecture.successors())
+        successors = architecture.successors()
+        builder = Builder(
+            weights, execution, architecture.hidden_size, positions, adapters=adapters, successors=successors
+        )
         branches = list(architecture.branches())
         modules = [build_branch(branch, replace(builder, prefix=prefix)) for prefix, branch in branches]
         stateful = max(index for index, (_, branch) in enumerate(branches) if branch.block.mixes_tokens) + 1
