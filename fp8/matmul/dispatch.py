@@ -120,6 +120,11 @@ def _order_failure(spec: ProductSpec, device: torch.device) -> str | None:
         torch.randn(rows, spec.in_features, generator=generator, device=device, dtype=spec.dtype)
         for rows in (spec.out_features, TRIED_ROWS[0])
     )
+    # Large products at both ends cancel. Otherwise the 16 bits of a result would seldom show another order of its sum.
+    edge = spec.in_features // 4
+    for operand, sign in ((weights, 1), (inputs, -1)):
+        operand[:, edge:-edge] /= 64
+        operand[:, -edge:] = sign * operand[:, :edge]
     backend = ScaledMmBackend(
         spec, fp8_quantize(weights, granularity=spec.weight_granularity, dtype=spec.weight_dtype), None
     )

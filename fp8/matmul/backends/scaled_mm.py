@@ -15,6 +15,11 @@ from fp8.numbers.scaled_tensor import ScaledTensor
 TRIED_ROWS = (*range(32, 512, 32), *range(512, 2048, 128), *range(2048, 10241, 256))
 
 
+def tried_rows_for(rows: int) -> int:
+    """The fewest that hold `rows`. More than the most are multiplied in pieces."""
+    return TRIED_ROWS[bisect_left(TRIED_ROWS, rows)] if rows <= TRIED_ROWS[-1] else rows
+
+
 class ScaledMmBackend(Backend[ScaledTensor]):
     def __init__(self, spec: ProductSpec, weight: ScaledTensor, bias: Tensor | None) -> None:
         super().__init__(spec, weight, bias)
@@ -48,7 +53,7 @@ class ScaledMmBackend(Backend[ScaledTensor]):
         if not self.spec.batch_invariant:
             sums = self._sums(x, 4 if self.spec.block_scaled else 1)
         elif len(x.data) <= TRIED_ROWS[-1]:
-            sums = self._sums(x, TRIED_ROWS[bisect_left(TRIED_ROWS, len(x.data))])
+            sums = self._sums(x, tried_rows_for(len(x.data)))
         else:
             sums = torch.cat([self._sums(piece, TRIED_ROWS[-1]) for piece in _split(x, TRIED_ROWS[-1])])
         return Product(sums[None], row_scale, column_scale, self.bias)

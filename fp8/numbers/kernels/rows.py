@@ -54,8 +54,9 @@ def map_rows(kernel: triton.JITFunction, product: Product, output: Output, *argu
     rows, cols = output.data.shape
     block = power_of_two_above(cols) if output.mode == "row" else max(COLUMNS_PER_PROGRAM, output.group)
     options = {"num_warps": warps_for(block, ELEMENTS_PER_THREAD), **launch_options(output.data.device)}
-    if block == WIDE_ROW and rows >= MANY_ROWS and hardware_of(output.data.device).capability == 90:
-        options |= {"num_warps": 8, "maxnreg": 128}  # Two rows then fit a processor: one loads while one computes.
+    if block == WIDE_ROW and hardware_of(output.data.device).capability == 90:
+        # Of many rows, two are to fit a processor: one loads while one computes. Few rows have one each.
+        options |= {"num_warps": 8, "maxnreg": 128} if rows >= MANY_ROWS else {"num_warps": 32}
     kernel[(rows, -(-cols // block))](source_of(product), output.target, *arguments, block, **options)
 
 

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from fp8.numbers.hardware import hardware_of
 from fp8.numbers.kernels.codes import widen, widen_pairs
-from fp8.numbers.kernels.launch import await_inputs, launch_options, power_of_two_above, release_next_kernel, warps_for
+from fp8.numbers.kernels.launch import (
+    await_inputs,
+    launch_options,
+    most_warps,
+    power_of_two_above,
+    release_next_kernel,
+    warps_for,
+)
 from fp8.numbers.kernels.operands import Output, Target, column_range, store_row
 from fp8.ops.attention import stream_kernel
 from fp8.ops.attention.batch import AttentionBatch
@@ -28,13 +35,13 @@ from fp8.ops.attention.page_kernel import (
 
 WARPS = 1
 STAGES = 3
-MERGED_AT_ONCE = 8
+MERGED_AT_ONCE = tl.constexpr(4)  # Parts. It fixes the order of the sums, however many are loaded together.
 PREFETCHED_PAGES = tl.constexpr(3)
 
 
 def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch, output: Output) -> None:
     """Fill the first `batch.decode_rows` rows of `output`."""
-    _, heads, size = queries.shape
+    heads = queries.shape[1]
     count, block = batch.parts.shape[0], padded_head_size(cache)
     means = torch.empty((count, heads, block), dtype=torch.float32, device=queries.device)
     log_weights = torch.empty((count, heads), dtype=torch.float32, device=queries.device)
@@ -43,11 +50,19 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
         stream_kernel.attend_parts(queries, cache, batch, means, log_weights)
     else:
         _attend_parts(queries, cache, batch, means, log_weights)
+    _merge_parts(queries, batch, means, log_weights, output)
+
+
+def _merge_parts(queries: Tensor, batch: AttentionBatch, means: Tensor, log_weights: Tensor, output: Output) -> None:
+    (rows, heads, size), (count, _, block) = queries.shape, means.shape
     # Only a scale for the whole row ties the heads together.
     heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
+    usual_parts = batch.decode_rows + batch.streams if batch.streams else count
     # Loads that are masked out take time too. Steps with prompts keep one variant, which start-up is sure to compile.
-    at_once = 4 if len(queries) == batch.decode_rows and count <= 4 * batch.decode_rows else MERGED_AT_ONCE
+    has_few_parts = rows == batch.decode_rows and usual_parts <= MERGED_AT_ONCE.value * rows
+    warps = warps_for(heads_at_once * block, 8)
     _merge_kernel[(batch.decode_rows, -(-heads // heads_at_once))](
+        queries,
         means,
         log_weights,
         batch.part_starts,
@@ -56,8 +71,8 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
         heads_at_once,
         size,
         block,
-        at_once,
-        num_warps=warps_for(heads_at_once * block, 8),
+        MERGED_AT_ONCE.value * (1 if has_few_parts else 2),
+        num_warps=min(2 * warps, most_warps(queries.device)) if has_few_parts and output.mode == "row" else warps,
         **launch_options(queries.device),
     )
 
@@ -189,6 +204,7 @@ def _load_value_pairs(
 
 @triton.jit
 def _merge_kernel(
+    queries: tl.tensor,  # Only for its type.
     means: tl.tensor,
     log_weights: tl.tensor,
     part_starts: tl.tensor,
@@ -197,7 +213,7 @@ def _merge_kernel(
     HEADS_BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    LOADED_AT_ONCE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
@@ -207,25 +223,35 @@ def _merge_kernel(
     heads, dims = first_head + tl.arange(0, HEADS_BLOCK)[:, None], column_range(BLOCK)[None, :]
     peak = tl.full(heads.shape, -1e30, tl.float32)
     total, sums = tl.zeros_like(peak), tl.zeros((HEADS_BLOCK, BLOCK), tl.float32)
-    for start in range(begin, end, AT_ONCE):
-        # Several parts' loads are in flight together.
+    for start in range(begin, end, LOADED_AT_ONCE):
         loaded: tl.tuple = ()
-        new_peak = peak
-        for ahead in tl.static_range(AT_ONCE):
+        for ahead in tl.static_range(LOADED_AT_ONCE):
             rows, mask = (start + ahead) * HEADS + heads, (heads < HEADS) & (start + ahead < end)
             log_weight = tl.load(log_weights + rows, mask, float("-inf"))
             loaded += ((log_weight, tl.load(means + rows * BLOCK + dims, mask, 0.0)),)
-            new_peak = tl.maximum(new_peak, log_weight)
-        decay = tl.exp2(peak - new_peak)
-        sums, total, peak = sums * decay, total * decay, new_peak
-        for ahead in tl.static_range(AT_ONCE):
-            log_weight, mean = loaded[ahead]
-            weight = tl.exp2(log_weight - peak)
-            sums, total = sums + mean * weight, total + weight
-    merged = sums * (1.0 / tl.where(total == 0, 1.0, total))
+        for first in tl.static_range(0, LOADED_AT_ONCE, MERGED_AT_ONCE):
+            peak, total, sums = _add_parts(peak, total, sums, loaded, first)
+    # Steps with prompts store this in 16 bits before they round it to FP8, and a row is to get the same codes in both.
+    merged = (sums * (1.0 / tl.where(total == 0, 1.0, total))).to(queries.dtype.element_ty).to(tl.float32)
     if SIZE == BLOCK:
         store_row(target, tl.reshape(merged, (HEADS_BLOCK * BLOCK,)), first_head * BLOCK)
     else:
         tl.static_assert(target.MODE == "plain")
         places = target.data + row.to(tl.int64) * target.COLS + heads * SIZE + dims
         tl.store(places, merged.to(target.data.dtype.element_ty), (heads < HEADS) & (dims < SIZE))
+
+
+@triton.jit
+def _add_parts(
+    peak: tl.tensor, total: tl.tensor, sums: tl.tensor, parts: tl.tuple, FIRST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each `fma` is spelled out, so that no variant of the kernel can fuse another pair, and round differently."""
+    new_peak = peak
+    for part in tl.static_range(FIRST, FIRST + MERGED_AT_ONCE):
+        new_peak = tl.maximum(new_peak, parts[part][0])
+    decay = tl.exp2(peak - new_peak)
+    sums, added = sums * decay, tl.zeros_like(total)
+    for part in tl.static_range(FIRST, FIRST + MERGED_AT_ONCE):
+        weight = tl.exp2(parts[part][0] - new_peak)
+        sums, added = tl.fma(parts[part][1], weight, sums), added + weight
+    return new_peak, tl.fma(total, decay, added), sums

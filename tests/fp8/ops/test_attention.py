@@ -316,6 +316,26 @@ def test_with_batch_invariance_a_row_has_the_same_bits_alone_and_in_any_stream(d
     assert same_bytes(attend(0, 50), torch.cat([attend(row, row + 1) for row in range(50)]))
 
 
+@pytest.mark.parametrize("granularity", ["row", (1, 128), "tensor"])
+@pytest.mark.parametrize(("kv_heads", "rows"), [(1, 2), pytest.param(8, 40, marks=ON_GPU)])
+def test_with_batch_invariance_a_prompt_in_the_step_changes_no_code(granularity, kv_heads, rows, device, monkeypatch):
+    monkeypatch.setattr(parts, "INVARIANT_PART_PAGES", 1)
+    shapes = [(300 - 7 * row, 1) for row in range(rows)] + [(0, 9)]
+    cache, spans = filled("per-token", shapes, kv_heads, 128, device)
+    queries = randn(rows + 9, 4 * kv_heads, 128).to(device, KERNEL_DTYPE)
+    stored = torch.full((1, 1), 0.002, device=device) if granularity == "tensor" else None
+
+    def attend(spans):
+        room = room_for(spans)._replace(batch_invariant=True)
+        tables = attention_tables(spans, room, Readers(kv_heads, 3), None)
+        batch = AttentionBatch(spans, None, **upload(tables, device))
+        return attention_kernel.attend(queries[: room.rows], cache, batch, Rounding(granularity, E4M3, 448.0, stored))
+
+    mixed, alone = attend(spans), attend(spans[:rows])
+
+    assert same_bytes(mixed.data[:rows], alone.data) and torch.equal(mixed.scale[:rows], alone.scale)
+
+
 def test_the_other_kernel_reads_parts_that_were_cut_for_streams(device, monkeypatch):
     monkeypatch.setattr(Readers, "of", lambda kv_heads, *_: Readers(kv_heads, streams=3))
     monkeypatch.setattr(parts, "LEAST_STREAMED_ROWS", 1)

@@ -97,7 +97,7 @@ class Runner:
         if self._limits.drafts:
             plan = plan.unrolled()
         device = self.decoder.device
-        packing = pack(plan, self._rooms)
+        packing = pack(plan, self._rooms, self._limits)
         adapted = bool(self.decoder.adapters) and any(chunk.adapter != NO_ADAPTER for chunk in plan.chunks)
         tables = self._tables(plan.chunks, packing, adapted)
         wanted = packing.drawing + packing.scoring

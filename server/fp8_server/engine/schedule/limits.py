@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from fp8.matmul.backends.scaled_mm import tried_rows_for
 from fp8_server.engine.schedule.cuts import Cuts
 
 # Beyond a few hundred rows a product's time grows with them, and a draft costs as much as the token that it may save.
 MOST_DRAFT_ROWS = 384
+ROW_MULTIPLE = 4  # Of block-scaled products.
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,10 @@ class StepLimits:
     @property
     def decode_rows(self) -> int:
         return self.sequences + min(self.sequences * self.drafts, MOST_DRAFT_ROWS)
+
+    def padded_rows(self, rows: int) -> int:
+        """What products would otherwise pad their input to, with a copy in every layer."""
+        return tried_rows_for(rows) if self.cuts else rows + -rows % ROW_MULTIPLE
 
     def drafts_for(self, sequences: int) -> int:
         """The most that each may have."""

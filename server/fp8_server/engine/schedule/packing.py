@@ -8,8 +8,6 @@ from fp8.ops.attention.batch import CONTEXT_MULTIPLE, Room
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.plan import StepPlan
 
-# Block-scaled products would otherwise pad their input to this, with a copy in every layer.
-ROW_MULTIPLE = 4
 # Rows of the graphs that hold prompts. A larger step takes the GPU longer than Python needs to launch its kernels.
 MIXED_ROWS = (*range(64, 512, 64), *range(512, 1024, 128), *range(1024, 2049, 256))
 # Those graphs keep a buffer for their prompts' contexts.
@@ -26,9 +24,12 @@ class Packing(NamedTuple):
 
 def graph_rooms(limits: StepLimits) -> list[Room]:
     """Those for decoding alone, and then those with prompts. Both are in rising order."""
-    decoding = _ladder((1, 2, 4, 8, 16, 24, 32, 48, *range(64, limits.decode_rows, 32)), limits.decode_rows)
-    most_rows = limits.decode_rows + limits.prefill_tokens
-    mixed = _ladder(MIXED_ROWS, min(max(most_rows + -most_rows % ROW_MULTIPLE, MIXED_ROWS[0]), MIXED_ROWS[-1]))
+    steps = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, limits.decode_rows, 32)]
+    if limits.cuts:  # With batch invariance, products have no kernel for few rows.
+        steps = [rows for rows in steps if limits.padded_rows(rows) == rows]
+    decoding = _ladder(steps, limits.decode_rows)
+    most_rows = limits.padded_rows(limits.decode_rows + limits.prefill_tokens)
+    mixed = _ladder(MIXED_ROWS, min(max(most_rows, MIXED_ROWS[0]), MIXED_ROWS[-1]))
     context = min(limits.context_tokens // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE, MOST_GRAPH_CONTEXT)
     return [
         *(Room(rows, rows) for rows in decoding),
@@ -36,7 +37,7 @@ def graph_rooms(limits: StepLimits) -> list[Room]:
     ]
 
 
-def pack(plan: StepPlan, rooms: Sequence[Room]) -> Packing:
+def pack(plan: StepPlan, rooms: Sequence[Room], limits: StepLimits) -> Packing:
     """`plan` is `unrolled`. `rooms` are those of the graphs, if there are any."""
     lengths = [chunk.length for chunk in plan.chunks]
     first_rows = [0, *accumulate(lengths[:-1])]
@@ -53,7 +54,7 @@ def pack(plan: StepPlan, rooms: Sequence[Room]) -> Packing:
             return Packing(room, True, first_rows, drawing, scoring)
     if rooms:
         # No fewer rows than a graph with prompts, for which the kernels are compiled already.
-        needed = needed._replace(rows=max(needed.rows + -needed.rows % ROW_MULTIPLE, MIXED_ROWS[0]))
+        needed = needed._replace(rows=max(limits.padded_rows(needed.rows), MIXED_ROWS[0]))
     return Packing(needed, False, first_rows, drawing, scoring)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8.numbers.product import Product
 from fp8.numbers.rounding import real_values
-from fp8.numbers.rows import finish, quantize
+from fp8.numbers.rows import finish
 from fp8.ops.activations import Function, Gates, gate_heads
 from fp8.ops.attention import attend
 from fp8.ops.norms import Norm
@@ -116,8 +116,6 @@ class AttentionModule:
         self._widths = [len(each.features_of(shard)) for each in (block.query_features, block.key_features)]
         self._layout = QkvLayout(block.has_gated_queries, own_cache, own_cache and not block.keys_as_values)
         self._gates = self._place_gates(block.output_gate, block.head_size) if block.output_gate else None
-        # That would skip a rounding to 16 bits which steps with prompts cannot skip.
-        self._rounds_at_once = not builder.execution.batch_invariant
         self._kind = PageKind(block.window)
         prefix = builder.prefix if block.cache_of_layer is None else builder.prefix_of(block.cache_of_layer)
         self._cache_name = prefix + block.module
@@ -130,11 +128,9 @@ class AttentionModule:
         if norms and self._norm_sharers:
             norms = norms._replace(mean_squares=_mean_squares(qkv, self._widths, self._norm_sharers))
         queries = rope_append(qkv, self._rotary, norms, cache, batch, self._layout)
-        if self._gates is None and self._rounds_at_once:
+        if self._gates is None:
             return self._output.multiply(attend(queries, cache, batch, self._output.rounding))
         attended = real_values(attend(queries, cache, batch, None))
-        if self._gates is None:
-            return self._output.multiply(quantize(attended, self._output.rounding))
         return self._output.multiply(gate_heads(attended, qkv, self._gates, self._output.rounding))
 
     def append(self, x: Input, step: StepState) -> None:

@@ -5,9 +5,11 @@ from array import array
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from fp8.matmul.backends.scaled_mm import TRIED_ROWS
 from fp8.ops.attention.batch import Span, attention_tables
 from fp8.ops.attention.parts import Readers
 from fp8.ops.recurrent.state import recurrent_tables
+from fp8_server.engine.schedule.cuts import Cuts
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.packing import graph_rooms, pack
 from fp8_server.engine.schedule.plan import Chunk, StepPlan
@@ -25,13 +27,17 @@ def plans(draw):
     return StepPlan(tuple(sorted(chunks, key=lambda chunk: chunk.length > 1)))
 
 
-def rooms_for(sequences, prefill_tokens=8192):
-    return graph_rooms(StepLimits(sequences, prefill_tokens, 10**6))
+INVARIANT = StepLimits(256, 8192, 10**6, cuts=Cuts())
+LIMITS = st.sampled_from([StepLimits(9, 99, 10**6), StepLimits(100, 8192, 10**6), INVARIANT])
 
 
-@given(plans(), st.sampled_from([[], rooms_for(9, 99), rooms_for(100)]))
-def test_every_token_gets_one_row_and_the_wanted_rows_are_the_right_tokens(plan, rooms):
-    packing = pack(plan, rooms)
+def packed(plan, limits, with_graphs=True):
+    return pack(plan, graph_rooms(limits) if with_graphs else [], limits)
+
+
+@given(plans(), LIMITS, st.booleans())
+def test_every_token_gets_one_row_and_the_wanted_rows_are_the_right_tokens(plan, limits, with_graphs):
+    packing = packed(plan, limits, with_graphs)
 
     rows = {}
     for first, chunk in zip(packing.first_rows, plan.chunks, strict=True):
@@ -45,9 +51,9 @@ def test_every_token_gets_one_row_and_the_wanted_rows_are_the_right_tokens(plan,
     assert [rows[row] for row in packing.scoring] == scored
 
 
-@given(plans(), st.sampled_from([rooms_for(9, 99), rooms_for(100)]), st.sampled_from([None, 40]))
-def test_a_replayed_steps_tables_have_the_shapes_that_its_graph_was_recorded_with(plan, rooms, window):
-    packing = pack(plan, rooms)
+@given(plans(), LIMITS, st.sampled_from([None, 40]))
+def test_a_replayed_steps_tables_have_the_shapes_that_its_graph_was_recorded_with(plan, limits, window):
+    packing = packed(plan, limits)
     assume(packing.replayed)
 
     def shapes(chunks):
@@ -61,7 +67,8 @@ def test_a_replayed_steps_tables_have_the_shapes_that_its_graph_was_recorded_wit
 
 def test_a_step_takes_the_smallest_graph_that_holds_its_rows_contexts_and_results():
     def graph_rows(start, length, scored=range(0)):
-        packing = pack(StepPlan((Chunk(7, 1, (), True), Chunk(start, length, (), True, scored))), rooms_for(64))
+        plan = StepPlan((Chunk(7, 1, (), True), Chunk(start, length, (), True, scored)))
+        packing = packed(plan, StepLimits(64, 8192, 10**6))
         return packing.room.rows if packing.replayed else None
 
     assert graph_rows(9, 1) == 2
@@ -71,6 +78,13 @@ def test_a_step_takes_the_smallest_graph_that_holds_its_rows_contexts_and_result
     assert graph_rows(0, 2048) is None
     assert graph_rows(0, 100, range(99)) is None
     assert graph_rows(100_000, 63) is None
+
+
+@given(st.integers(1, 255), st.sampled_from([1, 2]) | st.integers(1, 8192))
+def test_with_batch_invariance_a_step_has_rows_that_products_need_not_pad(decoding, length):
+    plan = StepPlan((Chunk(7, 1, (), True),) * decoding + (Chunk(0, length, (), True),))
+
+    assert packed(plan, INVARIANT).room.rows in TRIED_ROWS
 
 
 @given(plans())
