@@ -1,7 +1,7 @@
 """Continuous batching with chunked prefill: which tokens run next."""
 
 from bisect import bisect, insort
-from itertools import chain, count
+from itertools import accumulate, chain, count
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class Scheduler:
         self.is_paused = False
         self._limits = limits
         self._arrivals = count()
+        self._had_pile = False
 
     def add(self, sequence: Sequence) -> None:
         sequence.turn = (sequence.request.priority, next(self._arrivals))
@@ -109,12 +110,12 @@ class Scheduler:
         most = self._limits.prefill_tokens
         prompts = [left for sequence in self.running if (left := sequence.length - sequence.cached) > 1]
         decoding = len(self.running) - len(prompts)
-        if not decoding or not (prompts or self._admissible()):
+        waiting = map(self.cache.tokens_to_run, self._admissible(self._free_places))
+        has_pile = any(backlog > most for backlog in accumulate(chain(prompts, waiting)))
+        # The rest of a pile runs at once too. In small steps it would only wait longer, and cost more.
+        had_pile, self._had_pile = self._had_pile, has_pile
+        if has_pile or had_pile or not decoding:
             return most
-        backlog = 0
-        for left in chain(prompts, map(self.cache.tokens_to_run, self._admissible(self._free_places))):
-            if (backlog := backlog + left) > most:
-                return most
         return min(most, max(SMOOTH_ROWS - decoding, SMOOTH_ROWS // 2))
 
     @property

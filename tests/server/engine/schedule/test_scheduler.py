@@ -321,3 +321,18 @@ def test_steps_stay_small_while_others_decode_unless_prompts_pile_up():
     assert rows_beside_a_decoder(6000, 6000) == 1 + 8192
     assert rows_beside_a_decoder(*[100] * 80) == SMOOTH_ROWS
     assert rows_beside_a_decoder(*[100] * 90) == 1 + 8192
+
+
+def test_the_rest_of_a_pile_runs_at_once_and_then_steps_are_small_again():
+    simulation = Simulation(pages=1000, prefill_tokens=8192)
+    simulation.add([0, 0], 50)
+    simulation.step()
+
+    def prompt_rows_after_adding(*lengths):
+        for length in lengths:
+            simulation.add([length] * length, 1, longest=10**6)
+        return sum(chunk.length for chunk in simulation.scheduler.schedule().plan.chunks if chunk.length > 1)
+
+    assert prompt_rows_after_adding(6000, 7000) == 8192
+    assert prompt_rows_after_adding() == 6000 + 7000 - 8192
+    assert prompt_rows_after_adding(5000) < SMOOTH_ROWS
