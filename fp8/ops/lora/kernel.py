@@ -33,6 +33,7 @@ class Tiling(NamedTuple):
     depth: int
     joins_modules: bool  # Reads x once for all modules, in more shared memory than a base product leaves free.
     shrink_stages: int
+    shrink_warps: int
     outputs: int
     most_outputs: int  # Tiles widen up to this, to keep to `RESIDENT_PROGRAMS`.
     repeats: int  # Tiles of outputs for each program, which reads its shrunk rows once.
@@ -44,8 +45,8 @@ class Tiling(NamedTuple):
 
 # By the height of a tile.
 TILINGS = {
-    16: Tiling(False, 8, 256, False, 2, 128, 256, 1, 1, 4, True, False),
-    64: Tiling(True, 4, 128, True, 3, 64, 64, 8, 3, 4, False, True),
+    16: Tiling(False, 8, 256, False, 3, 2, 128, 512, 1, 1, 8, True, False),
+    64: Tiling(True, 4, 128, True, 3, 4, 64, 64, 8, 2, 4, False, True),
 }
 RESIDENT_PROGRAMS = 400  # About as many as find room beside a base product. Later ones cannot load B ahead.
 
@@ -96,6 +97,7 @@ def _shrink(
         RANK_BLOCK,
         beside,
         num_stages=tiling.shrink_stages,
+        num_warps=tiling.shrink_warps,
         **launch_options(x.device),
     )
 
