@@ -1,7 +1,7 @@
 """Microseconds for the four products of one Llama-3.1-8B layer on each backend, beside bfloat16 and the limit.
 
 The weights are four times an H100's L2 cache, so they come from memory. Inputs are already quantized, and the sums
-are left as the next kernel takes them. `FEW_ROWS` in fp8/dispatch.py is where Triton stops being the fastest.
+are left as the next kernel takes them. `FEW_ROWS` in fp8/matmul/backends/base.py is where Triton stops leading.
 """
 
 from functools import partial

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fp8.matmul.backends.base import Backend, ProductSpec
+from fp8.matmul.backends.base import FEW_ROWS, Backend, ProductSpec
 from fp8.matmul.backends.fbgemm import FbgemmBackend
+from fp8.matmul.backends.invariant import InvariantScaledMm, InvariantTriton, order_failure
 from fp8.matmul.backends.reference import ReferenceBackend, cpu_weight_dtype
-from fp8.matmul.backends.scaled_mm import TRIED_ROWS, ScaledMmBackend
+from fp8.matmul.backends.scaled_mm import ScaledMmBackend
 from fp8.matmul.backends.triton import TritonBackend
 from fp8.numbers.formats import E4M3, E4M3_FNUZ
 from fp8.numbers.hardware import Hardware, hardware_of
@@ -25,8 +27,6 @@ BACKENDS: dict[str, type[Backend[Any]]] = {
     "triton": TritonBackend,
     "reference": ReferenceBackend,
 }
-# Up to here a product is bound by reading the weight, which Triton does fastest: see benchmarks/gemm.py.
-FEW_ROWS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,11 @@ class Choice:
     few_rows: str
     many_rows: str
     reasons: tuple[str, ...]
+
+    def build(self, name: str, weight: ScaledTensor, bias: Tensor | None) -> Backend[Any]:
+        if self.spec.batch_invariant and self.many_rows == "scaled-mm":
+            return (InvariantTriton if name == "triton" else InvariantScaledMm)(self.spec, weight, bias)
+        return BACKENDS[name](self.spec, weight, bias)
 
     def describe(self) -> str:
         names = self.many_rows
@@ -64,7 +69,12 @@ def choose_backend(spec: ProductSpec, device: torch.device, requested: str = "au
         reasons.append("no GPU in use")
     elif spec.batch_invariant:
         few_rows = many_rows = _first_working(("scaled-mm", "triton"), spec, device, reasons)
-        reasons.append("one backend for all batches, for batch invariance")
+        if many_rows == "scaled-mm":
+            if obstacle := _obstacle("triton", spec, device) or order_failure(InvariantTriton, spec, device):
+                reasons.append(f"not triton: {obstacle}")
+            else:
+                few_rows = "triton"
+        reasons.append("one order of summing for all batches, for batch invariance")
     else:
         few_rows = _first_working(("triton", "scaled-mm", "fbgemm", "reference"), spec, device, reasons)
         many_rows = _first_working(("scaled-mm", "fbgemm", "triton", "reference"), spec, device, reasons)
@@ -109,34 +119,9 @@ def _obstacle(name: str, spec: ProductSpec, device: torch.device) -> str | None:
     if refusal or name == "reference":
         return refusal
     small = replace(spec, out_features=256, in_features=512, experts=0, batch_invariant=False)
-    return _trial_failure(name, small, device) or (_order_failure(spec, device) if order_matters else None)
-
-
-def _order_failure(spec: ProductSpec, device: torch.device) -> str | None:
-    """Whether cuBLAS gives a row other bits at one of the sizes that it will see, or at another place in a batch."""
-    assert spec.activations is not None
-    generator = torch.Generator(device).manual_seed(0)
-    weights, inputs = (
-        torch.randn(rows, spec.in_features, generator=generator, device=device, dtype=spec.dtype)
-        for rows in (spec.out_features, TRIED_ROWS[0])
+    return _trial_failure(name, small, device) or (
+        order_failure(InvariantScaledMm, spec, device) if order_matters else None
     )
-    # Large products at both ends cancel. Otherwise the 16 bits of a result would seldom show another order of its sum.
-    edge = spec.in_features // 4
-    for operand, sign in ((weights, 1), (inputs, -1)):
-        operand[:, edge:-edge] /= 64
-        operand[:, -edge:] = sign * operand[:, :edge]
-    backend = ScaledMmBackend(
-        spec, fp8_quantize(weights, granularity=spec.weight_granularity, dtype=spec.weight_dtype), None
-    )
-    x = fp8_quantize(inputs, granularity=spec.activations, dtype=spec.activation_dtype)
-    wanted = backend.multiply(x).parts
-    for rows in TRIED_ROWS[1:]:
-        copies = rows // TRIED_ROWS[0]
-        scale = x.scale if x.granularity == "tensor" else x.scale.repeat(copies, 1)
-        repeated = ScaledTensor(x.data.view(torch.uint8).repeat(copies, 1).view(x.data.dtype), scale, x.block_shape)
-        if not backend.multiply(repeated).parts.view(copies, *wanted.shape[1:]).eq(wanted).all():
-            return f"a batch of {rows} rows changed its bits"
-    return None
 
 
 @functools.cache

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fp8.matmul.backends.base import ProductSpec
-from fp8.matmul.dispatch import BACKENDS, FEW_ROWS, Choice, choose_backend, require_backend_name
+from fp8.matmul.backends.base import FEW_ROWS, ProductSpec
+from fp8.matmul.dispatch import Choice, choose_backend, require_backend_name
 from fp8.numbers.formats import E4M3, FP8_DTYPES, clear_minus_zero, largest
 from fp8.numbers.product import Product
 from fp8.numbers.quantize import require_usable_scale
@@ -180,7 +180,7 @@ class BoundLinear:
     def __init__(self, layer: Fp8Linear, dtype: torch.dtype, batch_invariant: bool = False) -> None:
         self.choice, weight, self.rounding = prepare(layer, dtype, batch_invariant=batch_invariant)
         names = (self.choice.few_rows, self.choice.many_rows)
-        backends = {name: BACKENDS[name](self.choice.spec, weight, layer.bias) for name in set(names)}
+        backends = {name: self.choice.build(name, weight, layer.bias) for name in set(names)}
         self._few_rows, self._many_rows = (backends[name] for name in names)
 
     def multiply(self, x: Activations) -> Product:

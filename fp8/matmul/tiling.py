@@ -40,6 +40,11 @@ def tiling_for(tile_rows: int, spec: ProductSpec, hardware: Hardware) -> Tiling:
         outputs, depth, warps, stages = 16 if tile_rows < 64 else 64, 128, 4, 3
         splits = min(power_of_two_below(spec.in_features // 512), 4) if tile_rows < 128 else 1
         splits = max(splits, 1)
+    elif spec.sums_in_order:
+        # With no sums to split, few programs must keep the memory busy, and each has its processor to itself.
+        outputs, depth, splits, warps = 64, 128, 1, 4
+        stages = 7 if spec.out_features <= outputs * hardware.processors else 4
+        stages = min(stages, hardware.shared_memory // (depth * unrolled * (outputs + tile_rows)))
     elif tile_rows == 128:
         outputs, depth, splits, warps, stages = 128, 128, 1, 8, 3
     else:
@@ -77,8 +82,9 @@ def launch_settings(spec: ProductSpec, weight: Tensor, tile_rows: int, accompani
     native = spec.activations and {spec.weight_dtype, spec.activation_dtype} <= set(hardware.native_formats)
     # Two programs would fill a processor's shared memory, and leave none for a kernel beside them.
     stages = min(tiling.stages, 3) if accompanied else tiling.stages
-    has_room = tile_rows == 16 or not accompanied
-    preload = 2 * step if early and native and has_room and step == tiling.depth and least_share >= 2 * step else 0
+    # Preloaded tiles are added last.
+    may_preload = (tile_rows == 16 or not accompanied) and not spec.sums_in_order
+    preload = 2 * step if early and native and may_preload and step == tiling.depth and least_share >= 2 * step else 0
     programs = -(-spec.out_features // tiling.outputs) * tiling.splits
     first_wave = min(programs, PROGRAMS_PER_PROCESSOR * hardware.processors)
     prefetch = min(least_share - preload, PREFETCH_BYTES // (first_wave * tiling.outputs)) // 128 * 128

@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 
 from fp8 import Fp8Linear, fp8_quantize
 from fp8.matmul import dispatch
+from fp8.matmul.backends.base import ProductSpec
+from fp8.matmul.backends.invariant import InvariantTriton
 from fp8.matmul.experts import ExpertProduct
 from fp8.matmul.linear import BoundLinear
 from fp8.numbers import hardware
@@ -100,6 +102,10 @@ def products_and_rows():
         if dtype == E4M3:
             activation_kernel.activate(product, SWIGLU, BF16, layer.rounding)
             norm_kernel.add_norm(randn(rows, 512).to(BF16), product, Norm(randn(512).to(BF16), 1e-5), layer.rounding)
+    if E4M3 in hardware.hardware_of(CPU).native_formats:
+        spec = ProductSpec(512, 1024, E4M3, "row", "row", E4M3, BF16, batch_invariant=True)
+        weight, x = (fp8_quantize(randn(rows, 1024), granularity="row") for rows in (512, 32))
+        InvariantTriton(spec, weight, None).multiply(x)
 
 
 def experts():

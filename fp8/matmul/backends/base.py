@@ -13,6 +13,8 @@ from fp8.numbers.product import Product
 from fp8.numbers.rounding import Activations
 from fp8.numbers.scaled_tensor import Granularity, ScaledTensor
 
+# Up to here a product is bound by reading the weight, which Triton does fastest: see benchmarks/gemm.py.
+FEW_ROWS = 32
 # A 16-bit weight with at most so many outputs, such as a router's, runs on our kernel: cuBLAS is slow at odd sizes, and
 # cannot start while the kernel before it runs.
 NARROW = 1025
@@ -33,6 +35,7 @@ class ProductSpec:
     dtype: torch.dtype  # Of the layer's input and output.
     experts: int = 0  # If any, the sizes are those of one expert in a stack.
     batch_invariant: bool = False  # Whether a row's bits must not depend on the other rows, or on their number.
+    sums_in_order: bool = False  # Whether Triton adds its tiles along K one after another, as cuBLAS does.
 
     @property
     def vector_scaled(self) -> bool:

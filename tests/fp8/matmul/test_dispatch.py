@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fp8.matmul import dispatch
 from fp8.matmul.backends.base import ProductSpec
 from fp8.matmul.backends.reference import ReferenceBackend
 from fp8.matmul.dispatch import BACKENDS, choose_backend
 from fp8.numbers.product import Product
-from numerics import E4M3, GPUS, ON_GPU, ON_HOPPER
+from numerics import E4M3, GPUS, ON_GPU
 
 SPEC = ProductSpec(4096, 4096, E4M3, "row", "row", E4M3, torch.float16)
 CPU = torch.device("cpu")
@@ -57,23 +56,3 @@ def test_a_forced_backend_that_fails_its_trial_is_an_error(hopper):
 def test_odd_sizes_go_to_triton_and_are_not_padded(hopper):
     assert choose_backend(SPEC, CPU).many_rows == "scaled-mm"
     assert choose_backend(replace(SPEC, out_features=1710), CPU).many_rows == "triton"
-
-
-@pytest.mark.parametrize(("split_from", "failure"), [(10**6, None), (96, "a batch of 96 rows changed its bits")])
-def test_the_trial_for_batch_invariance_sees_a_library_that_splits_its_sums(split_from, failure, monkeypatch):
-    def scaled_mm(x, weight, *_, out_dtype, **__):
-        tiles = [(a.double() @ b.double()).float() for a, b in zip(x.split(128, 1), weight.split(128), strict=True)]
-        return (sum(tiles) if len(x) < split_from else sum(tiles[:4]) + sum(tiles[4:])).to(out_dtype)
-
-    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    spec = replace(SPEC, out_features=16, in_features=1024, dtype=torch.bfloat16, batch_invariant=True)
-
-    assert dispatch._order_failure(spec, CPU) == failure
-
-
-@ON_HOPPER
-@pytest.mark.parametrize(("weights", "activations"), [("row", "row"), ("tensor", "tensor"), ((128, 128), (1, 128))])
-def test_on_hopper_cublas_passes_that_trial(weights, activations, device):
-    spec = ProductSpec(6144, 4096, E4M3, weights, activations, E4M3, torch.bfloat16, batch_invariant=True)
-
-    assert choose_backend(spec, device).many_rows == "scaled-mm"

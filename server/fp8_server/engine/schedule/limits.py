@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fp8.matmul.backends.scaled_mm import tried_rows_for
+from fp8.matmul.backends.invariant import tried_rows_for
 from fp8_server.engine.schedule.cuts import Cuts
 
 # Beyond a few hundred rows a product's time grows with them, and a draft costs as much as the token that it may save.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from fp8.matmul.backends.base import FEW_ROWS
 from fp8.ops.attention.batch import CONTEXT_MULTIPLE, Room
 from fp8_server.engine.schedule.limits import StepLimits
 from fp8_server.engine.schedule.plan import StepPlan
@@ -25,9 +26,9 @@ class Packing(NamedTuple):
 def graph_rooms(limits: StepLimits) -> list[Room]:
     """Those for decoding alone, and then those with prompts. Both are in rising order."""
     steps = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, limits.decode_rows, 32)]
-    if limits.cuts:  # With batch invariance, products have no kernel for few rows.
-        steps = [rows for rows in steps if limits.padded_rows(rows) == rows]
-    decoding = _ladder(steps, limits.decode_rows)
+    decoding = _ladder(
+        [rows for rows in steps if rows <= FEW_ROWS or limits.padded_rows(rows) == rows], limits.decode_rows
+    )
     most_rows = limits.padded_rows(limits.decode_rows + limits.prefill_tokens)
     mixed = _ladder(MIXED_ROWS, min(max(most_rows, MIXED_ROWS[0]), MIXED_ROWS[-1]))
     context = min(limits.context_tokens // CONTEXT_MULTIPLE * CONTEXT_MULTIPLE, MOST_GRAPH_CONTEXT)

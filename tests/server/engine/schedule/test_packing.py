@@ -5,7 +5,8 @@ from array import array
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from fp8.matmul.backends.scaled_mm import TRIED_ROWS
+from fp8.matmul.backends.base import FEW_ROWS
+from fp8.matmul.backends.invariant import TRIED_ROWS
 from fp8.ops.attention.batch import Span, attention_tables
 from fp8.ops.attention.parts import Readers
 from fp8.ops.recurrent.state import recurrent_tables
@@ -84,7 +85,9 @@ def test_a_step_takes_the_smallest_graph_that_holds_its_rows_contexts_and_result
 def test_with_batch_invariance_a_step_has_rows_that_products_need_not_pad(decoding, length):
     plan = StepPlan((Chunk(7, 1, (), True),) * decoding + (Chunk(0, length, (), True),))
 
-    assert packed(plan, INVARIANT).room.rows in TRIED_ROWS
+    rows = packed(plan, INVARIANT).room.rows
+
+    assert rows <= FEW_ROWS or rows in TRIED_ROWS
 
 
 @given(plans())
