@@ -46,7 +46,7 @@ class Tiling(NamedTuple):
 # By the height of a tile.
 TILINGS = {
     16: Tiling(False, 8, 256, False, 3, 2, 128, 512, 1, 1, 8, True, False),
-    64: Tiling(True, 4, 128, True, 3, 4, 64, 64, 8, 2, 4, False, True),
+    64: Tiling(True, 4, 128, True, 3, 4, 64, 64, 8, 3, 4, False, True),
 }
 RESIDENT_PROGRAMS = 400  # About as many as find room beside a base product. Later ones cannot load B ahead.
 
