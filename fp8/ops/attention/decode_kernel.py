@@ -23,7 +23,6 @@ from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import KvCache
 from fp8.ops.attention.page_kernel import (
     Pages,
-    exponent_of,
     load_rows,
     locate_part,
     padded_group,
@@ -32,6 +31,7 @@ from fp8.ops.attention.page_kernel import (
     pages_of,
     prefetch_page,
 )
+from fp8.ops.attention.softmax_kernel import add_exponents, into_float16, weigh_page
 
 WARPS = 1
 STAGES = 3
@@ -139,10 +139,8 @@ def _attend_part_kernel(
     factor = tl.full((GROUP_BLOCK,), 1.0, tl.float32) * score_scale
     CODED: tl.constexpr = pages.SCALES != "none"
     if CODED:
-        # Codes widen fastest to float16. Dividing by a power of two brings a query into its range, exactly.
-        _, inverse = exponent_of(tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 0), 1e-30) * (1.0 / 256.0))
-        query = (query.to(tl.float32) * inverse[None, :]).to(tl.float16)
-        factor /= inverse
+        query, gain = into_float16(query, 0)
+        factor /= gain
     if pages.SCALES == "head":
         factor *= tl.load(pages.key_scales + head)
 
@@ -157,19 +155,11 @@ def _attend_part_kernel(
         # A key that is not held may be NaN, but it spoils only its own score, which is replaced below.
         keys = widen(load_rows(pages, pages.key_store, rows, None), "e4m3fn", query.dtype)
         scores = tl.dot(keys, query) * factor[None, :]
+        value_scales = None
         if pages.SCALES == "token":
-            # A value's scale would underflow a float16 weight, so its exponent joins the score instead.
             value_scales = tl.load(pages.value_scales + rows, held, 0.0)[:, None]
-            exponents, inverses = exponent_of(value_scales)
-            scores = scores * tl.load(pages.key_scales + rows)[:, None] + exponents
-        scores = tl.where(held[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 0))
-        weights, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
-        peak = new_peak
-        if pages.SCALES == "token":
-            totals, weights = totals * decay + weights * inverses, weights * (value_scales * inverses)
-        else:
-            totals = totals * decay + weights
+            scores, value_scales = add_exponents(scores * tl.load(pages.key_scales + rows)[:, None], value_scales)
+        weights, decay, peak, totals = weigh_page(scores, held[:, None], value_scales, peak, totals, 0)
         if CODED:
             values, odd_values = _load_value_pairs(pages, rows, held, ON_NVIDIA)
             odd_sums = tl.dot(odd_values, weights.to(query.dtype), odd_sums * decay)

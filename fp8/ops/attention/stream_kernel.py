@@ -28,8 +28,9 @@ from fp8.numbers.kernels.rings import (
 )
 from fp8.ops.attention.batch import AttentionBatch
 from fp8.ops.attention.kv_cache import PAGE_SIZE, KvCache
-from fp8.ops.attention.page_kernel import Pages, exponent_of, locate_part, padded_group, pages_of, prefetch_page
+from fp8.ops.attention.page_kernel import Pages, locate_part, padded_group, pages_of, prefetch_page
 from fp8.ops.attention.parts import STREAMED_HEADS, Readers
+from fp8.ops.attention.softmax_kernel import add_exponents, into_float16, weigh_page
 
 LARGEST_GROUP = 16
 RING_BYTES = 64 << 10  # With more in flight, the memory serves some programs far later than others.
@@ -190,23 +191,15 @@ def _attend(
             scores = (
                 mma_v2(slots[_KEYS].index(slot).load(KEY_LAYOUT).to(query.dtype), query, gl.zeros_like(totals)) * factor
             )
+            value_scales = None
             if pages.SCALES == "token":
                 scores *= slots[_KEY_SCALES].index(slot).load(gl.SliceLayout(2, _SUMS))[:, :, None]
                 value_scales = slots[_VALUE_SCALES].index(slot).load(gl.SliceLayout(2, _SUMS))[:, :, None]
-                value_scales = gl.where(held, value_scales, 0.0)
-                exponents, inverses = exponent_of(value_scales)
-                scores += exponents
+                scores, value_scales = add_exponents(scores, gl.where(held, value_scales, 0.0))
             values = slots[_VALUES].index(slot).permute((0, 2, 1)).load(VALUE_LAYOUT)
             if left < _TOKENS:  # The rest of the page may be NaN.
                 values = gl.where(_along(2, _TOKENS, VALUE_LAYOUT) < left, values, gl.zeros_like(values))
-            scores = gl.where(held, scores, float("-inf"))
-            new_peak = gl.maximum(peak, gl.max(scores, 1))
-            weights, decay = gl.exp2(scores - new_peak[:, None, :]), gl.exp2(peak - new_peak)[:, None, :]
-            peak = new_peak
-            if pages.SCALES == "token":
-                totals, weights = totals * decay + weights * inverses, weights * (value_scales * inverses)
-            else:
-                totals = totals * decay + weights
+            weights, decay, peak, totals = weigh_page(scores, held, value_scales, peak, totals, 1)
             weights = gl.convert_layout(weights.to(query.dtype), gl.DotOperandLayout(1, _SUMS, 2))
             if CODED:
                 values, odd_values = widen_pairs(values, gl.float8e4nv, True)
@@ -247,9 +240,8 @@ def _load_query(
     query = gl.load(queries + (rows * pages.SIZE + _along(1, pages.SIZE, LAYOUT)), exist, 0.0)
     factor = gl.full([_HEADS, shape.GROUP_BLOCK], 1.0, gl.float32, gl.SliceLayout(1, _SUMS))
     if pages.SCALES != "none":
-        _, inverse = exponent_of(gl.maximum(gl.max(gl.abs(query.to(gl.float32)), 1), 1e-30) * (1.0 / 256.0))
-        query = (query.to(gl.float32) * inverse[:, None, :]).to(gl.float16)
-        factor /= gl.convert_layout(inverse, factor.type.layout)
+        query, gain = into_float16(query, 1)
+        factor /= gl.convert_layout(gain, factor.type.layout)
     return query, factor[:, None, :]
 
 
