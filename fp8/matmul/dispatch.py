@@ -70,7 +70,7 @@ def choose_backend(spec: ProductSpec, device: torch.device, requested: str = "au
     elif spec.batch_invariant:
         few_rows = many_rows = _first_working(("scaled-mm", "triton"), spec, device, reasons)
         if many_rows == "scaled-mm":
-            if obstacle := _obstacle("triton", spec, device) or order_failure(InvariantTriton, spec, device):
+            if obstacle := _obstacle("triton", spec, device) or _order_trial_failure(InvariantTriton, spec, device):
                 reasons.append(f"not triton: {obstacle}")
             else:
                 few_rows = "triton"
@@ -120,8 +120,21 @@ def _obstacle(name: str, spec: ProductSpec, device: torch.device) -> str | None:
         return refusal
     small = replace(spec, out_features=256, in_features=512, experts=0, batch_invariant=False)
     return _trial_failure(name, small, device) or (
-        order_failure(InvariantScaledMm, spec, device) if order_matters else None
+        _order_trial_failure(InvariantScaledMm, spec, device) if order_matters else None
     )
+
+
+def _order_trial_failure(kind: type[InvariantScaledMm], spec: ProductSpec, device: torch.device) -> str | None:
+    try:
+        return order_failure(kind, spec, device)
+    except torch.OutOfMemoryError:  # The backend is not at fault, and another would change the bits of replies.
+        raise
+    except Exception as error:
+        return _describe_crash(error)
+
+
+def _describe_crash(error: Exception) -> str:
+    return f"its trial product raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 @functools.cache
@@ -136,7 +149,7 @@ def _trial_failure(name: str, spec: ProductSpec, device: torch.device) -> str | 
     try:
         result = BACKENDS[name](spec, weight, None).multiply(x).finish(torch.float32)
     except Exception as error:  # A library that is absent or built for another torch can raise anything.
-        return f"its trial product raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return _describe_crash(error)
     wanted = ReferenceBackend(spec, weight, None).multiply(x).finish(torch.float32)
     difference = ((result - wanted).norm() / wanted.norm()).item()
     return None if difference < 0.01 else f"its trial product was off by {difference:.1%}"

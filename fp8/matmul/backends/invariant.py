@@ -52,7 +52,8 @@ class InvariantTriton(InvariantScaledMm):
         self._matmul = Matmul(spec, self._operand, None, exact=self._sum_dtype == torch.float32)
 
     def _sums(self, x: ScaledTensor) -> Tensor:
-        return self._matmul(x).parts[0]
+        # A `KeptInput` would choose another variant than the one that was tried.
+        return self._matmul(ScaledTensor._unchecked(x.data, x.scale, x.block_shape)).parts[0]
 
     def precede(self, weight: Tensor) -> None:
         self._matmul.precede(weight)
@@ -80,7 +81,7 @@ def _trial_operands(spec: ProductSpec, device: torch.device) -> tuple[ScaledTens
         for rows in (spec.out_features, _DISTINCT_ROWS)
     )
     # Large products at both ends cancel. Otherwise the 16 bits of a result would seldom show another order of its sum.
-    edge = spec.in_features // 4
+    edge = -(-spec.in_features // 4)
     for operand, sign in ((weights, 1), (inputs, -1)):
         operand[:, edge:-edge] /= 64
         operand[:, -edge:] = sign * operand[:, :edge]
