@@ -39,8 +39,10 @@ MERGED_AT_ONCE = tl.constexpr(4)  # Parts. It fixes the order of the sums, howev
 PREFETCHED_PAGES = tl.constexpr(3)
 
 
-def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch, output: Output) -> None:
-    """Fill the first `batch.decode_rows` rows of `output`."""
+def attend_single_tokens(
+    queries: Tensor, cache: KvCache, batch: AttentionBatch, output: Output, rounds_twice: bool
+) -> None:
+    """Fill the first `batch.decode_rows` rows of `output`. If it `rounds_twice`, it is first to 16 bits."""
     heads = queries.shape[1]
     count, block = batch.parts.shape[0], padded_head_size(cache)
     means = torch.empty((count, heads, block), dtype=torch.float32, device=queries.device)
@@ -50,10 +52,12 @@ def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch,
         stream_kernel.attend_parts(queries, cache, batch, means, log_weights)
     else:
         _attend_parts(queries, cache, batch, means, log_weights)
-    _merge_parts(queries, batch, means, log_weights, output)
+    _merge_parts(queries, batch, means, log_weights, output, rounds_twice)
 
 
-def _merge_parts(queries: Tensor, batch: AttentionBatch, means: Tensor, log_weights: Tensor, output: Output) -> None:
+def _merge_parts(
+    queries: Tensor, batch: AttentionBatch, means: Tensor, log_weights: Tensor, output: Output, rounds_twice: bool
+) -> None:
     (rows, heads, size), (count, _, block) = queries.shape, means.shape
     # Only a scale for the whole row ties the heads together.
     heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
@@ -62,7 +66,7 @@ def _merge_parts(queries: Tensor, batch: AttentionBatch, means: Tensor, log_weig
     has_few_parts = rows == batch.decode_rows and usual_parts <= MERGED_AT_ONCE.value * rows
     warps = warps_for(heads_at_once * block, 8)
     _merge_kernel[(batch.decode_rows, -(-heads // heads_at_once))](
-        queries,
+        queries if rounds_twice else None,
         means,
         log_weights,
         batch.part_starts,
@@ -194,7 +198,7 @@ def _load_value_pairs(
 
 @triton.jit
 def _merge_kernel(
-    queries: tl.tensor,  # Only for its type.
+    rounded_like: tl.tensor,
     means: tl.tensor,
     log_weights: tl.tensor,
     part_starts: tl.tensor,
@@ -221,8 +225,9 @@ def _merge_kernel(
             loaded += ((log_weight, tl.load(means + rows * BLOCK + dims, mask, 0.0)),)
         for first in tl.static_range(0, LOADED_AT_ONCE, MERGED_AT_ONCE):
             peak, total, sums = _add_parts(peak, total, sums, loaded, first)
-    # Steps with prompts store this in 16 bits before they round it to FP8, and a row is to get the same codes in both.
-    merged = (sums * (1.0 / tl.where(total == 0, 1.0, total))).to(queries.dtype.element_ty).to(tl.float32)
+    merged = sums * (1.0 / tl.where(total == 0, 1.0, total))
+    if rounded_like is not None:
+        merged = merged.to(rounded_like.dtype.element_ty).to(tl.float32)
     if SIZE == BLOCK:
         store_row(target, tl.reshape(merged, (HEADS_BLOCK * BLOCK,)), first_head * BLOCK)
     else:

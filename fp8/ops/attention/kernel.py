@@ -15,7 +15,9 @@ from fp8.ops.attention.kv_cache import KvCache
 WIDEST_FUSED_ROW = 4096
 
 
-def attend(queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None) -> Activations:
+def attend(
+    queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None, batch_invariant: bool = False
+) -> Activations:
     rows, heads, size = queries.shape
     # A prefill program sees one head, too little to scale a row, so a step with chunks rounds afterwards.
     fused = rows == batch.decode_rows and size.bit_count() == 1
@@ -23,7 +25,7 @@ def attend(queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rou
         fused &= heads * size <= WIDEST_FUSED_ROW
     output = Output(rows, heads * size, queries.dtype, queries.device, rounding if fused else None)
     if batch.decode_rows:
-        attend_single_tokens(queries, cache, batch, output)
+        attend_single_tokens(queries, cache, batch, output, rounds_twice=batch_invariant)
     if fused:
         return output.result()
     if rows > batch.decode_rows:

@@ -329,7 +329,8 @@ def test_with_batch_invariance_a_prompt_in_the_step_changes_no_code(granularity,
         room = room_for(spans)._replace(batch_invariant=True)
         tables = attention_tables(spans, room, Readers(kv_heads, 3), None)
         batch = AttentionBatch(spans, None, **upload(tables, device))
-        return attention_kernel.attend(queries[: room.rows], cache, batch, Rounding(granularity, E4M3, 448.0, stored))
+        rounding = Rounding(granularity, E4M3, 448.0, stored)
+        return attention_kernel.attend(queries[: room.rows], cache, batch, rounding, batch_invariant=True)
 
     mixed, alone = attend(spans), attend(spans[:rows])
 
