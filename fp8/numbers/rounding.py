@@ -50,5 +50,10 @@ def as_input(values: Tensor, dtype: torch.dtype, rounding: Rounding | None) -> A
     return values.to(dtype) if rounding is None else rounding.apply(values)
 
 
+def without_kept(x: Activations) -> Activations:
+    """A product makes way for the other reader of a `KeptInput`. This is for one that is to run alone."""
+    return ScaledTensor._unchecked(x.data, x.scale, x.block_shape) if isinstance(x, KeptInput) else x
+
+
 def real_values(x: Activations) -> Tensor:
     return x.dequantize() if isinstance(x, ScaledTensor) else x

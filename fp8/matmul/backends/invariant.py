@@ -10,6 +10,7 @@ from torch import Tensor
 from fp8.matmul.backends.base import FEW_ROWS, ProductSpec
 from fp8.matmul.backends.scaled_mm import ScaledMmBackend
 from fp8.numbers.quantize import fp8_quantize
+from fp8.numbers.rounding import without_kept
 from fp8.numbers.scaled_tensor import ScaledTensor
 
 TRIED_ROWS = (*range(32, 512, 32), *range(512, 10241, 128))
@@ -52,8 +53,7 @@ class InvariantTriton(InvariantScaledMm):
         self._matmul = Matmul(spec, self._operand, None, exact=self._sum_dtype == torch.float32)
 
     def _sums(self, x: ScaledTensor) -> Tensor:
-        # A `KeptInput` would choose another variant than the one that was tried.
-        return self._matmul(ScaledTensor._unchecked(x.data, x.scale, x.block_shape)).parts[0]
+        return self._matmul(without_kept(x)).parts[0]  # Only this variant was tried.
 
     def precede(self, weight: Tensor) -> None:
         self._matmul.precede(weight)

@@ -9,6 +9,8 @@ from fp8.numbers.hardware import Hardware
 from fp8.numbers.product import Product
 from fp8.numbers.scaled_tensor import ScaledTensor
 
+BLOCK_SCALED_ROW_MULTIPLE = 4
+
 
 class ScaledMmBackend(Backend[ScaledTensor]):
     def __init__(self, spec: ProductSpec, weight: ScaledTensor, bias: Tensor | None) -> None:
@@ -45,7 +47,7 @@ class ScaledMmBackend(Backend[ScaledTensor]):
         return Product(sums[None], row_scale, self._column_scale, self.bias)
 
     def _sums(self, x: ScaledTensor) -> Tensor:
-        return self._scaled_mm(x, 4 if self.spec.block_scaled else 1)
+        return self._scaled_mm(x, BLOCK_SCALED_ROW_MULTIPLE if self.spec.block_scaled else 1)
 
     def _scaled_mm(self, x: ScaledTensor, row_multiple: int) -> Tensor:
         output_multiple, col_multiple = self.multiples(self.spec)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from fp8.matmul.backends.invariant import tried_rows_for
+from fp8.matmul.backends.scaled_mm import BLOCK_SCALED_ROW_MULTIPLE
 from fp8_server.engine.schedule.cuts import Cuts
 
 # Beyond a few hundred rows a product's time grows with them, and a draft costs as much as the token that it may save.
 MOST_DRAFT_ROWS = 384
-ROW_MULTIPLE = 4  # Of block-scaled products.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class StepLimits:
 
     def padded_rows(self, rows: int) -> int:
         """What products would otherwise pad their input to, with a copy in every layer."""
-        return tried_rows_for(rows) if self.cuts else rows + -rows % ROW_MULTIPLE
+        return tried_rows_for(rows) if self.cuts else rows + -rows % BLOCK_SCALED_ROW_MULTIPLE
 
     def drafts_for(self, sequences: int) -> int:
         """The most that each may have."""

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from fp8.matmul.routing import Routing
 from fp8.numbers.product import Product
-from fp8.numbers.rounding import Activations, KeptInput, Rounding
-from fp8.numbers.scaled_tensor import ScaledTensor
+from fp8.numbers.rounding import Activations, KeptInput, Rounding, without_kept
 from fp8.ops.activations import Activation, activate
 from fp8.ops.lora import activate_updated, add_updates
 from fp8.ops.lora.operands import LoraStack
@@ -86,9 +85,7 @@ class Adapted:
 
     def multiply(self, x: Activations, routing: Routing | None = None) -> Product:
         if (tiles := self._slots.tiles) is None:
-            # A product makes way for the other reader of a kept input, and now there is none.
-            alone = ScaledTensor._unchecked(x.data, x.scale, x.block_shape) if isinstance(x, KeptInput) else x
-            return self._base.multiply(alone)
+            return self._base.multiply(without_kept(x))
         return add_updates(lambda: self._base.multiply(x), _unrounded(x), self._stack, tiles)
 
     def activated(self, x: Activations, activation: Activation, rounding: Rounding | None) -> Activations:
