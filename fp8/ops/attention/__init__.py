@@ -9,14 +9,11 @@ from fp8.ops.attention.kv_cache import KvCache
 
 
 def attend(
-    queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None, batch_invariant: bool = False
+    queries: Tensor, cache: KvCache, batch: AttentionBatch, rounding: Rounding | None, wanted: Tensor | None = None
 ) -> Activations:
-    """Causal attention over the cache, [rows, heads * size].
-
-    Steps with prompts round it to 16 bits before FP8. With `batch_invariant`, all other steps do so too.
-    """
+    """Causal attention over the cache, [rows, heads * size]. If some rows are `wanted`, others may hold anything."""
     if not queries.is_cuda:
         return twin.attend(queries, cache, batch, rounding)
     from fp8.ops.attention import kernel
 
-    return kernel.attend(queries, cache, batch, rounding, batch_invariant)
+    return kernel.attend(queries, cache, batch, rounding, wanted)

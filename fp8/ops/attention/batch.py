@@ -61,6 +61,8 @@ class AttentionBatch:
     context_pages: Tensor  # [pages, 2]: page, tokens in it (-1 if unused). The longer spans' contexts, in turn.
     tile_uses: Tensor  # [tiles of those, 2]: whether it is near to some query, and whether it is far from one.
     pages: Tensor  # The one-token spans' pages, one after another.
+    # Steps with prompts round their results to 16 bits before FP8. With this, all steps do.
+    batch_invariant: bool = field(default=False, kw_only=True)
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def once(self, derive: Callable[..., Any], *arguments: Hashable) -> Any:

@@ -39,10 +39,8 @@ MERGED_AT_ONCE = tl.constexpr(4)  # Parts. It fixes the order of the sums, howev
 PREFETCHED_PAGES = tl.constexpr(3)
 
 
-def attend_single_tokens(
-    queries: Tensor, cache: KvCache, batch: AttentionBatch, output: Output, rounds_twice: bool
-) -> None:
-    """Fill the first `batch.decode_rows` rows of `output`. If it `rounds_twice`, it is first to 16 bits."""
+def attend_single_tokens(queries: Tensor, cache: KvCache, batch: AttentionBatch, output: Output) -> None:
+    """Fill the first `batch.decode_rows` rows of `output`."""
     heads = queries.shape[1]
     count, block = batch.parts.shape[0], padded_head_size(cache)
     means = torch.empty((count, heads, block), dtype=torch.float32, device=queries.device)
@@ -52,12 +50,10 @@ def attend_single_tokens(
         stream_kernel.attend_parts(queries, cache, batch, means, log_weights)
     else:
         _attend_parts(queries, cache, batch, means, log_weights)
-    _merge_parts(queries, batch, means, log_weights, output, rounds_twice)
+    _merge_parts(queries, batch, means, log_weights, output)
 
 
-def _merge_parts(
-    queries: Tensor, batch: AttentionBatch, means: Tensor, log_weights: Tensor, output: Output, rounds_twice: bool
-) -> None:
+def _merge_parts(queries: Tensor, batch: AttentionBatch, means: Tensor, log_weights: Tensor, output: Output) -> None:
     (rows, heads, size), (count, _, block) = queries.shape, means.shape
     # Only a scale for the whole row ties the heads together.
     heads_at_once = power_of_two_above(heads) if output.mode == "row" else max(4, output.group // block)
@@ -66,7 +62,7 @@ def _merge_parts(
     has_few_parts = rows == batch.decode_rows and usual_parts <= MERGED_AT_ONCE.value * rows
     warps = warps_for(heads_at_once * block, 8)
     _merge_kernel[(batch.decode_rows, -(-heads // heads_at_once))](
-        queries if rounds_twice else None,
+        queries if batch.batch_invariant else None,
         means,
         log_weights,
         batch.part_starts,

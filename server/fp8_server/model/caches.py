@@ -78,7 +78,7 @@ class Caches:
         batches = {}
         for index, state in self.kinds.items():
             own = {name.partition(".")[2]: table for name, table in tables.items() if name.startswith(f"{index}.")}
-            batches[state.kind] = state.batch(_spans(chunks, index), own, tables["pages"])
+            batches[state.kind] = state.batch(_spans(chunks, index), own, tables["pages"], self._storage)
         return StepState(batches, self.by_module, Zeros(tables["pages"].device))
 
 

@@ -93,17 +93,20 @@ class Decoder:
         for_all, for_wanted = self._for_all_rows, self._for_wanted_rows
         if taps_late := any(place >= len(for_all) for place in places):
             for_all, for_wanted = for_all + for_wanted, []
+        narrowed_to = None if taps_late else wanted
         tapped = {}
         update = None
         for place, branch in enumerate(for_all):
+            if place == len(for_all) - 1:
+                step = step._replace(wanted=narrowed_to)
             update = branch.forward(residual, update, step)
             if place in places:
                 tapped[place] = residual.clone()  # The branch has added the update before it, but not its own.
-        if wanted is not None and update is not None and not taps_late:
-            residual = residual[wanted]
-            if not len(wanted):
+        if narrowed_to is not None and update is not None:
+            residual = residual[narrowed_to]
+            if not len(narrowed_to):
                 return residual, [tapped[place] for place in places]
-            update = update.rows(wanted)
+            update = update.rows(narrowed_to)
             if self.adapters:
                 self.adapters.tiles = tiles.of_wanted
         for branch in for_wanted:

@@ -105,6 +105,24 @@ def test_padding_among_single_tokens_attends_to_nothing(device):
         assert_attends_right(ops, cache, spans, group=3, padding=2)
 
 
+@pytest.mark.parametrize(
+    ("wanted", "tiles"),
+    [([], 0), ([0], 0), ([0, 300, 340], 2), ([128], 1), ([129], 1), ([0, 1, 200, 257, 301], 4)],
+    ids=str,
+)
+def test_only_the_tiles_of_wanted_rows_are_attended_and_with_the_same_bits(wanted, tiles, device, monkeypatch):
+    monkeypatch.setattr(attention_kernel, "MOST_UNPICKED_ROWS", 0)
+    cache, spans = filled("per-token", [(40, 1), (0, 300), (70, 40)], 1, 64, device)
+    batch = batch_of(spans, 1, device)
+    queries, rows = randn(341, 2, 64).to(device, KERNEL_DTYPE), torch.tensor(wanted, dtype=torch.int32, device=device)
+
+    picked = attention_kernel.attend(queries, cache, batch, None, rows)
+
+    assert same_bytes(picked[rows], attention_kernel.attend(queries, cache, batch, None)[rows])
+    in_use = attention_kernel._tiles_holding(rows, batch.query_tiles)[:, 1] > 0
+    assert in_use.tolist() == [True] * tiles + [False] * (4 - tiles)
+
+
 @pytest.mark.parametrize("window", [1, 45])
 def test_a_window_hides_older_tokens(window, device):
     cache, spans = filled("per-token", MIXED, 2, 64, device)
@@ -310,7 +328,7 @@ def test_with_batch_invariance_a_row_has_the_same_bits_alone_and_in_any_stream(d
 
     def attend(first, end):
         tables = attention_tables(spans[first:end], Room(end - first, end - first, batch_invariant=True), readers, None)
-        batch = AttentionBatch(spans[first:end], None, **upload(tables, device))
+        batch = AttentionBatch(spans[first:end], None, **upload(tables, device), batch_invariant=True)
         return attention_kernel.attend(queries[first:end], cache, batch, None)
 
     assert same_bytes(attend(0, 50), torch.cat([attend(row, row + 1) for row in range(50)]))
@@ -328,9 +346,9 @@ def test_with_batch_invariance_a_prompt_in_the_step_changes_no_code(granularity,
     def attend(spans):
         room = room_for(spans)._replace(batch_invariant=True)
         tables = attention_tables(spans, room, Readers(kv_heads, 3), None)
-        batch = AttentionBatch(spans, None, **upload(tables, device))
+        batch = AttentionBatch(spans, None, **upload(tables, device), batch_invariant=True)
         rounding = Rounding(granularity, E4M3, 448.0, stored)
-        return attention_kernel.attend(queries[: room.rows], cache, batch, rounding, batch_invariant=True)
+        return attention_kernel.attend(queries[: room.rows], cache, batch, rounding)
 
     mixed, alone = attend(spans), attend(spans[:rows])
 

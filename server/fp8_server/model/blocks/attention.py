@@ -116,7 +116,6 @@ class AttentionModule:
         self._widths = [len(each.features_of(shard)) for each in (block.query_features, block.key_features)]
         self._layout = QkvLayout(block.has_gated_queries, own_cache, own_cache and not block.keys_as_values)
         self._gates = self._place_gates(block.output_gate, block.head_size) if block.output_gate else None
-        self._batch_invariant = builder.execution.batch_invariant
         self._kind = PageKind(block.window)
         prefix = builder.prefix if block.cache_of_layer is None else builder.prefix_of(block.cache_of_layer)
         self._cache_name = prefix + block.module
@@ -130,8 +129,8 @@ class AttentionModule:
             norms = norms._replace(mean_squares=_mean_squares(qkv, self._widths, self._norm_sharers))
         queries = rope_append(qkv, self._rotary, norms, cache, batch, self._layout)
         if self._gates is None:
-            return self._output.multiply(attend(queries, cache, batch, self._output.rounding, self._batch_invariant))
-        attended = real_values(attend(queries, cache, batch, None))
+            return self._output.multiply(attend(queries, cache, batch, self._output.rounding, step.wanted))
+        attended = real_values(attend(queries, cache, batch, None, step.wanted))
         return self._output.multiply(gate_heads(attended, qkv, self._gates, self._output.rounding))
 
     def append(self, x: Input, step: StepState) -> None:

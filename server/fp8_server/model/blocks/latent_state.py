@@ -47,8 +47,10 @@ class LatentState(KvState):
         readers = Readers(table_heads(len(self.query_heads.units_of(storage.shard))))
         return attention_tables(spans, room, readers, None, pages_from)
 
-    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> LatentBatch:
-        return LatentBatch(spans, None, **tables, pages=pages, selection=[])
+    def batch(
+        self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor, storage: Storage
+    ) -> LatentBatch:
+        return LatentBatch(spans, None, **tables, pages=pages, selection=[], batch_invariant=storage.batch_invariant)
 
     def read(self, cache: LatentCache, span: Span) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Keys include the rotated part, so that a scale calibrated on them also suits servers that round it."""

@@ -49,7 +49,7 @@ class State(Protocol):
     def tables(self, spans: Sequence[Span], room: Room, storage: Storage, pages_from: int) -> dict[str, np.ndarray]:
         """What this kind's kernels must know of a step. Any `pages` join other kinds', at `pages_from`."""
 
-    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> Any:
+    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor, storage: Storage) -> Any:
         """The same, once `tables` are on the device."""
 
 
@@ -76,6 +76,7 @@ class StepState(NamedTuple):
     caches: Mapping[str, Any]  # By module, with its layer's name.
     zeros: Zeros
     layer_inputs: Tensor | None = None  # [layers, rows, size], in families with embeddings for each layer.
+    wanted: Tensor | None = None  # In the last block that mixes tokens: the only rows whose results are read.
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,8 +113,10 @@ class KvState:
         readers = Readers.of(len(self.heads.units_of(storage.shard)), self.heads.width, hardware_of(storage.device))
         return attention_tables(spans, room, readers, self.kind.window, pages_from)
 
-    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> AttentionBatch:
-        return AttentionBatch(spans, self.kind.window, **tables, pages=pages)
+    def batch(
+        self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor, storage: Storage
+    ) -> AttentionBatch:
+        return AttentionBatch(spans, self.kind.window, **tables, pages=pages, batch_invariant=storage.batch_invariant)
 
     def read(self, cache: KvCache, span: Span) -> tuple[Tensor, Tensor]:
         """The keys and the values up to the end of `span`, each [heads, tokens, size]."""
@@ -158,5 +161,7 @@ class RecurrentState:
     def tables(self, spans: Sequence[Span], room: Room, storage: Storage, pages_from: int) -> dict[str, np.ndarray]:
         return recurrent_tables(spans, room)
 
-    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> RecurrentBatch:
+    def batch(
+        self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor, storage: Storage
+    ) -> RecurrentBatch:
         return RecurrentBatch(spans, **tables, shift=None)

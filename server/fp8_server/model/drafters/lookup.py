@@ -35,8 +35,10 @@ class History:
     def tables(self, spans: Sequence[Span], room: Room, storage: Storage, pages_from: int) -> dict[str, np.ndarray]:
         return attention_tables(spans, room, Readers(DECODE_WAVE), None, pages_from)
 
-    def batch(self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor) -> AttentionBatch:
-        return AttentionBatch(spans, None, **tables, pages=pages)
+    def batch(
+        self, spans: Sequence[Span], tables: Mapping[str, Tensor], pages: Tensor, storage: Storage
+    ) -> AttentionBatch:
+        return AttentionBatch(spans, None, **tables, pages=pages, batch_invariant=storage.batch_invariant)
 
 
 class Lookup(DrafterPlan):
