@@ -11,12 +11,10 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 def relative_speeds() -> dict[str, float]:
     """Of each workload, with vLLM's as 1."""
-    rows = re.findall(
-        r"^\| `(\w+)` \(.*\), (.*?) \| \**([\d.]+)\** \| ([\d.]+)( †)? \|$", (DOCS / "performance.md").read_text(), re.M
-    )
+    page = (DOCS / "performance.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \(.*\), (.*?) \| ([\d.]+) \| ([\d.]+) \|$", page, re.M)
     return {
-        name + mark: (float(ours) / float(theirs)) ** (-1 if unit.startswith("ms") else 1)
-        for name, unit, theirs, ours, mark in rows
+        name: (float(ours) / float(theirs)) ** (-1 if unit.startswith("ms") else 1) for name, unit, theirs, ours in rows
     }
 
 
